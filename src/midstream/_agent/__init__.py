@@ -1,0 +1,1 @@
+"""The agent: one step loop, one scheduler, and the views of them."""

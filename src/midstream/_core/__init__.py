@@ -1,0 +1,1 @@
+"""The shared words: messages, events, results, usage and errors."""

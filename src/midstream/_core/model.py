@@ -1,0 +1,131 @@
+"""What a model is to the loop: a request goes in, and a stream of deltas comes out."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import permutations
+from typing import Any, Literal, Protocol, TypeAlias
+
+from midstream._core.errors import UsageError
+from midstream._core.messages import Message, ProviderData
+from midstream._core.usage import Usage
+
+
+@dataclass(frozen=True, slots=True)
+class Markers:
+    """The three markers of the block format. Each counts only at the start of a line."""
+
+    start: str = "!!!GADGET_START:"
+    argument: str = "!!!ARG:"
+    end: str = "!!!GADGET_END"
+
+    def __post_init__(self) -> None:
+        markers = (self.start, self.argument, self.end)
+        for marker in markers:
+            if not isinstance(marker, str) or not marker.isprintable() or marker[:1] in " \\":
+                raise UsageError(
+                    f"{marker!r} cannot be a marker. Use one line of text that starts with "
+                    "neither a space nor a backslash."
+                )
+        for one, other in permutations(markers, 2):
+            if one.startswith(other):
+                raise UsageError(f"The marker {one!r} starts with the marker {other!r}. Make them distinct.")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class GadgetSpec:
+    """What a model is told of a gadget. Hashed by identity, so that what is made of it can be cached."""
+
+    name: str
+    description: str
+    schema: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    """What the loop needs to know of a model.
+
+    `name` and `provider` look up its price. `protocol` is what `protocol="auto"` picks for it.
+    """
+
+    name: str
+    provider: str = "custom"
+    protocol: Literal["blocks", "native"] = "blocks"
+    context_window: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    """One request for a reply. A setting that is None is not sent.
+
+    With `markers` set, the block protocol is in use. By the time a model gets the request, `system`
+    then describes the gadgets and `messages` holds calls and results as text, so `gadgets` serves only
+    a model that can constrain its output. With `markers` None, `gadgets` are sent as native tools.
+
+    `output_schema` is already asked for in `system`. A model also enforces it where it can, unless
+    that would stop it from calling gadgets while `allow_calls` is true.
+    """
+
+    model: ModelInfo
+    messages: tuple[Message, ...]
+    system: str = ""
+    gadgets: tuple[GadgetSpec, ...] = ()
+    markers: Markers | None = None
+    allow_calls: bool = True
+    output_schema: dict[str, Any] | None = None
+    temperature: float | None = None
+    max_tokens: int | None = None
+    reasoning: str | int | None = None
+    provider_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class ThinkingDelta:
+    """A piece of reasoning, for display. What must be sent back comes apart, as `ProviderData`."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallDelta:
+    """A piece of a native call. Pieces with one `index` are one call, and the first has its name and id.
+
+    The call is complete when its `arguments`, joined, close their JSON object. One with no arguments
+    at all cannot be told from one that was cut off, so it waits for the reply to end cleanly.
+    """
+
+    index: int
+    arguments: str = ""
+    name: str = ""
+    id: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """The reply has ended. `continue` asks for the reply to be sent back, so that the model goes on.
+
+    `detail` is the provider's own word for the ending.
+    """
+
+    reason: Literal["done", "length", "refusal", "continue"] = "done"
+    detail: str = ""
+
+
+# A plain string is a piece of text. A `Usage` is the reply's total so far, and replaces earlier ones.
+Delta: TypeAlias = str | ThinkingDelta | CallDelta | ProviderData | Usage | Stop
+
+
+class Model(Protocol):
+    """Anything that can answer a request."""
+
+    @property
+    def info(self) -> ModelInfo: ...
+
+    def stream(self, request: Request) -> AsyncGenerator[Sequence[Delta], None]:
+        """Make one attempt, and yield the deltas of each network read together.
+
+        A stream that ends with no `Stop` was cut off. A failure is a `ModelError`; the loop does the
+        retrying. When the generator is closed or cancelled, generation must stop.
+        """
+        ...
