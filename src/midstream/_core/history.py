@@ -19,6 +19,7 @@ from midstream._core.messages import (
     Message,
     Part,
     ProviderData,
+    Role,
     Text,
     prompt_message,
 )
@@ -93,7 +94,7 @@ class History(Serializable):
                 turns.append(prompt_message(message.get("content", ""), message["role"]))
             except UsageError:
                 raise UsageError(
-                    f"messages[{index}]['content'] must be text, or a list of texts and images, and not empty."
+                    f"messages[{index}]['content'] must be text or a list of texts and images, not empty."
                 ) from None
         history = cls(tuple(turns))
         check_history(history)
@@ -104,7 +105,7 @@ def check_history(history: History) -> None:
     """Refuse a history that no provider would take, or whose held calls are not its unfinished ones."""
     seen: set[str] = set()
     unfinished: dict[str, GadgetCall] = {}
-    previous = None
+    previous = ""
     for index, message in enumerate(history.messages):
         if not all(isinstance(part, _PARTS_OF_ROLE.get(message.role, ())) for part in message.parts):
             raise _damaged(f"messages/{index} has a part that no {message.role} message can have")
@@ -140,8 +141,6 @@ def _stored_form() -> Any:
     def part_type(part: Any) -> Any:
         return part.get("type") if isinstance(part, dict) else None
 
-    parts = tuple[Annotated[tagged, Discriminator(part_type)], ...]
-    message: Any = create_model(
-        "Message", role=(Literal["system", "user", "assistant", "gadget"], ...), parts=(parts, ...)
-    )
+    fields: dict[str, Any] = {"role": Role, "parts": tuple[Annotated[tagged, Discriminator(part_type)], ...]}
+    message: Any = create_model("Message", **fields)
     return create_model("History", messages=(list[message], ...), held=(tuple[HeldCall, ...], ()))

@@ -1,0 +1,107 @@
+"""What a running gadget can ask of its run."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
+
+from midstream._core.encoding import well_formed
+from midstream._core.errors import GadgetError, UsageError
+from midstream._core.messages import GadgetCall
+
+Deps = TypeVar("Deps", default=Any)
+
+
+class Unanswered(GadgetError):
+    """Nobody was there to answer a question."""
+
+    def __init__(self) -> None:
+        super().__init__("Nobody is there to answer the question. The agent needs an ask_human callback.")
+
+
+class Host:
+    """The run, as one call sees it. This base is the host of a gadget that is invoked on its own."""
+
+    def __init__(self, call: GadgetCall, deps: Any) -> None:
+        self.call = call
+        self.deps = deps
+        self.loop = asyncio.get_running_loop()
+        self.deadline: asyncio.Timeout | None = None
+        self._people_awaited = 0
+        self._time_left: float | None = None
+
+    def progress(self, message: str) -> None:
+        """May be called from any thread."""
+
+    def finish(self, message: str) -> None:
+        """May be called from any thread."""
+
+    async def ask(self, question: str) -> str:
+        raise Unanswered
+
+    @contextmanager
+    def clock_stopped(self) -> Iterator[None]:
+        """Time spent waiting for a person does not count against the gadget's timeout."""
+        if not self._people_awaited and self.deadline and (when := self.deadline.when()) is not None:
+            self._time_left = when - self.loop.time()
+            self._move_deadline(None)
+        self._people_awaited += 1
+        try:
+            yield
+        finally:
+            self._people_awaited -= 1
+            if not self._people_awaited and self._time_left is not None:
+                self._move_deadline(self.loop.time() + self._time_left)
+
+    def _move_deadline(self, when: float | None) -> None:
+        if self.deadline:
+            with suppress(RuntimeError):  # it has expired, or the call is over
+                self.deadline.reschedule(when)
+
+
+class GadgetContext(Generic[Deps]):
+    """Annotate a gadget's parameter with this to get one. The model never sees that parameter."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    @property
+    def deps(self) -> Deps:
+        """What the caller gave the run as `deps`."""
+        deps: Deps = self._host.deps
+        return deps
+
+    @property
+    def invocation_id(self) -> str:
+        return self._host.call.invocation_id
+
+    def progress(self, message: str) -> None:
+        """Send a `gadget_progress` event. The model does not see it."""
+        self._host.progress(well_formed(str(message)))
+
+    def finish(self, message: str) -> None:
+        """If this call succeeds, end the run as `done` after this step, with `message` as its text."""
+        self._host.finish(well_formed(str(message)))
+
+    async def ask_human(self, question: str) -> str:
+        """Ask a person and wait for the answer. Raises `GadgetError` if nobody is there."""
+        if asyncio.get_running_loop() is self._host.loop:
+            return await self._host.ask(question)
+        return await asyncio.wrap_future(
+            asyncio.run_coroutine_threadsafe(self._host.ask(question), self._host.loop)
+        )
+
+    def ask_human_sync(self, question: str) -> str:
+        """`ask_human`, for a sync gadget."""
+        if asyncio._get_running_loop() is self._host.loop:
+            raise UsageError("ask_human_sync would block the run. In an async gadget, await ask_human.")
+        return asyncio.run_coroutine_threadsafe(self._host.ask(question), self._host.loop).result()
+
+
+async def ask_question(question: str, context: GadgetContext) -> str:
+    """The body of `AskUser`. It does nothing but ask, so a run can pause on it and ask again later."""
+    return await context.ask_human(question)

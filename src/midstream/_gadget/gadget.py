@@ -1,0 +1,208 @@
+"""`Gadget`, and the decorator that makes one from a typed function."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import functools
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from types import MethodType
+from typing import Any, Concatenate, Generic, Self, TypeAlias, TypedDict, Unpack, overload
+
+from pydantic_core import to_json
+from typing_extensions import ParamSpec, TypeVar
+
+from midstream._core.errors import UsageError, did_you_mean
+from midstream._core.messages import GadgetCall, GadgetResult
+from midstream._core.model import GadgetSpec
+from midstream._gadget import signature
+from midstream._gadget.context import Host
+from midstream._gadget.invocation import error_text, execute
+from midstream._gadget.validation import SchemaValidator, TypeValidator, Validator
+
+P = ParamSpec("P", default=...)
+R = TypeVar("R", default=Any)
+Q = ParamSpec("Q", default=...)
+
+ApprovalRule: TypeAlias = bool | Callable[[dict[str, Any]], bool | Awaitable[bool]]
+
+# What every provider accepts, and what a block's header can carry.
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+
+
+class GadgetOptions(TypedDict, total=False):
+    name: str
+    description: str
+    timeout: float | None
+    exclusive: bool
+    eager: bool
+    needs_approval: ApprovalRule
+    idempotent: bool
+
+
+class Gadget(Generic[P, R]):
+    """A tool that a model can call. Calling it yourself calls its function, with no validation.
+
+    Args:
+        name: What the model calls it. The function's name unless given.
+        description: What the model is told. The function's docstring unless given.
+        schema: A pydantic model or a JSON Schema of the parameters. Unless given, the annotations.
+        execute: Takes the parameters as keywords; sync or async.
+        timeout: Seconds after which a call fails. Waiting for a person does not count.
+        exclusive: Runs alone: after all earlier calls, and before all later ones.
+        eager: False waits for the reply to end cleanly.
+        needs_approval: A bool, or a predicate that gets the parameters as a dict.
+        idempotent: Safe to run again when a crash has left a call's outcome unknown.
+    """
+
+    def __init__(
+        self,
+        *,
+        execute: Callable[P, R],
+        name: str | None = None,
+        description: str | None = None,
+        schema: type[Any] | dict[str, Any] | None = None,
+        timeout: float | None = None,
+        exclusive: bool = False,
+        eager: bool = True,
+        needs_approval: ApprovalRule = False,
+        idempotent: bool = False,
+    ) -> None:
+        if not callable(execute):
+            raise UsageError(f"{execute!r} is not a gadget. Pass a typed function, or a Gadget.")
+        functools.update_wrapper(self, execute, updated=())
+        documented, notes = signature.describe(execute)
+        self.execute = execute
+        self.name: str = getattr(signature.underlying(execute), "__name__", "") if name is None else name
+        self.description = documented if description is None else description
+        self.timeout = timeout
+        self.exclusive = exclusive
+        self.eager = eager
+        self.needs_approval = needs_approval
+        self.idempotent = idempotent
+        self._context_parameter = signature.context_parameter(execute)
+        self._unbound = signature.is_unbound_method(execute)
+        self._validator = (
+            signature.parameter_validator(execute, self.name, notes)
+            if schema is None
+            else _given_validator(schema, self.name)
+        )
+        self._settle()
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        """The JSON Schema of the parameters."""
+        return self._spec.schema
+
+    def with_options(self, **options: Unpack[GadgetOptions]) -> Self:
+        """A copy with some options changed: `RunCommand.with_options(needs_approval=True)`."""
+        known = GadgetOptions.__annotations__
+        for option in options.keys() - known:
+            raise UsageError(f"A gadget has no option {option!r}.{did_you_mean(option, known)}")
+        changed = copy.copy(self)
+        vars(changed).update(options)
+        changed._settle()
+        return changed
+
+    async def invoke(self, parameters: Mapping[str, Any] | None = None, *, deps: Any = None) -> GadgetResult:
+        """Validate and run one call with no model. Nobody is asked for approval."""
+        self._require_bound()
+        call = GadgetCall(self.name, self._respell(parameters or {}), "call_1")
+        try:
+            keywords = self._validate(call.parameters)
+        except ValueError as error:
+            return call.outcome("error", str(error))
+        task = asyncio.current_task()
+        cancellations = task.cancelling() if task else 0
+        result = await execute(self, keywords, Host(call, deps))
+        if task and task.cancelling() > cancellations:
+            raise asyncio.CancelledError
+        return result
+
+    def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R:
+        return self.execute(*args, **keywords)
+
+    @overload
+    def __get__(self, instance: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self: Gadget[Concatenate[Any, Q], R], instance: object, owner: type) -> Gadget[Q, R]: ...
+    def __get__(self, instance: object, owner: type) -> Any:
+        if instance is None or not self._unbound:
+            return self
+        bound = copy.copy(self)
+        vars(bound)["execute"] = vars(bound)["__wrapped__"] = MethodType(self.execute, instance)
+        bound._unbound = False
+        return bound
+
+    def __repr__(self) -> str:
+        return f"<Gadget {self.name}>"
+
+    def _settle(self) -> None:
+        if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
+            raise UsageError(
+                f"{self.name!r} cannot name a gadget. Give name= up to 64 letters, digits, '_' or '-', "
+                "starting with a letter."
+            )
+        if self.timeout is not None and not (isinstance(self.timeout, int | float) and self.timeout > 0):
+            raise UsageError(f"The timeout of {self.name!r} must be seconds above 0; got {self.timeout!r}.")
+        self._spec = GadgetSpec(self.name, self.description, self._validator.schema)
+
+    def _require_bound(self) -> None:
+        if self._unbound:
+            raise UsageError(f"The gadget {self.name!r} is a method. Take it from an instance of its class.")
+
+    def _spelling(self, name: str) -> str:
+        """Models write `filePath` for `file_path` often enough that both are accepted."""
+        known = self.schema.get("properties", ())
+        if name in known:
+            return name
+        snake_case = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+        return snake_case if snake_case in known else name
+
+    def _respell(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
+        respelled = {self._spelling(name): value for name, value in parameters.items()}
+        return respelled if len(respelled) == len(parameters) else dict(parameters)
+
+    def _validate(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
+        """The function's keywords. A ValueError tells the model what to mend."""
+        try:
+            return dict(self._validator.validate(to_json(parameters)))
+        except Exception as error:  # a user's validator can raise anything
+            problem = str(error) if isinstance(error, ValueError) else error_text(error)
+            required = self.schema.get("required", ())
+            names = [n if n in required else f"{n} (optional)" for n in self.schema.get("properties", ())]
+            takes = f"It takes: {', '.join(names)}." if names else "It takes no parameters."
+            raise ValueError(f"Invalid parameters for {self.name}: {problem}. {takes}") from None
+
+
+def _given_validator(schema: type[Any] | dict[str, Any], name: str) -> Validator:
+    what = f"The schema of the gadget {name!r}"
+    validator: Validator
+    if isinstance(schema, dict):
+        validator = SchemaValidator({"type": "object", **schema}, what)
+    else:
+        from pydantic import BaseModel
+
+        if not (isinstance(schema, type) and issubclass(schema, BaseModel)):
+            raise UsageError(f"{what} must be a pydantic model class or a JSON Schema dict; got {schema!r}.")
+        try:
+            validator = TypeValidator(schema)
+        except TypeError as error:
+            raise UsageError(f"{what} has a field with no usable type: {error}.") from None
+    if validator.schema.get("type") != "object":
+        raise UsageError(f"{what} must describe an object, with a property for each parameter.")
+    return validator
+
+
+@overload
+def gadget(function: Callable[P, R], /, **options: Unpack[GadgetOptions]) -> Gadget[P, R]: ...
+@overload
+def gadget(**options: Unpack[GadgetOptions]) -> Callable[[Callable[P, R]], Gadget[P, R]]: ...
+def gadget(function: Callable[..., Any] | None = None, /, **options: Unpack[GadgetOptions]) -> Any:
+    """Make a typed function a gadget. Use it bare, or with any of `Gadget`'s options."""
+    if function is None:
+        return functools.partial(gadget, **options)
+    if isinstance(function, Gadget):
+        return function.with_options(**options)
+    return Gadget(execute=function, **options)

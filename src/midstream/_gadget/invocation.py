@@ -1,0 +1,99 @@
+"""Running users' code: a sync function never blocks the loop, and a gadget always gives an outcome."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from pydantic_core import to_json
+
+from midstream._core.errors import GadgetError
+from midstream._core.messages import GadgetResult, Status
+from midstream._gadget.context import GadgetContext, Host
+
+if TYPE_CHECKING:
+    from midstream._gadget.gadget import Gadget
+
+logger = logging.getLogger("midstream.gadget")
+
+
+async def awaited(value: Any) -> Any:
+    """What a sync or an async callable came to."""
+    return await value if inspect.isawaitable(value) else value
+
+
+async def call_unblocked(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    """Await an async function. Give a sync one a thread, so that it may block."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **keywords)
+    return await _in_thread(partial(function, *args, **keywords), Future())
+
+
+async def execute(gadget: Gadget[..., Any], keywords: dict[str, Any], host: Host) -> GadgetResult:
+    """Run a gadget on validated keywords. Cancelling gives an `interrupted` result, and does not raise."""
+    if gadget._context_parameter:
+        keywords = {**keywords, gadget._context_parameter: GadgetContext(host)}
+    thread: Future[Any] = Future()
+    started = time.perf_counter()
+    status: Status = "error"
+    try:
+        async with asyncio.timeout(gadget.timeout) as host.deadline:
+            if inspect.iscoroutinefunction(gadget.execute):
+                value = await gadget.execute(**keywords)
+            else:
+                value = await _in_thread(partial(gadget.execute, **keywords), thread)
+        status, text = "ok", value if isinstance(value, str) else _as_json(value)
+    except asyncio.CancelledError as error:
+        status, text = "interrupted", _cut_short("was interrupted while it ran", error, thread)
+    except (KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:  # SystemExit too: a gadget cannot end the program
+        if host.deadline and host.deadline.expired():
+            text = _cut_short(f"timed out after {gadget.timeout:g} s", error.__cause__ or error, thread)
+        else:
+            logger.debug("Gadget %s raised", gadget.name, exc_info=True)
+            text = error_text(error)
+    return host.call.outcome(status, text, seconds=time.perf_counter() - started)
+
+
+def error_text(error: BaseException) -> str:
+    if isinstance(error, GadgetError) and str(error):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def _as_json(value: object) -> str:
+    return to_json(value, fallback=str, bytes_mode="base64").decode()
+
+
+def _cut_short(how: str, error: BaseException, thread: Future[Any]) -> str:
+    if thread.running() or (thread.done() and not thread.cancelled()):
+        return f"The call {how}. Its thread could not be stopped, so its outcome is unknown."
+    return "\n".join(
+        [f"The call {how}, and may have done part of its work.", *getattr(error, "__notes__", ())]
+    )
+
+
+async def _in_thread(function: Callable[[], Any], outcome: Future[Any]) -> Any:
+    # A pool would cap the overlap at its size, and its threads keep a program from exiting.
+    def work() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result((function(), None))
+            except BaseException as error:  # passed as a value, since a future refuses StopIteration
+                outcome.set_result((None, error))
+
+    run = contextvars.copy_context().run
+    threading.Thread(target=run, args=(work,), name="midstream-gadget", daemon=True).start()
+    value, error = await asyncio.wrap_future(outcome)
+    if error is not None:
+        raise error
+    return await awaited(value)
