@@ -1,0 +1,33 @@
+"""Gadgets that give an agent files, commands and a way to ask its user."""
+
+from midstream.gadgets._ask_user import AskUser
+from midstream.gadgets._sandbox import PathSandboxException, validate_path_is_within_cwd
+from midstream.gadgets._workspace import WorkingDirectory as _WorkingDirectory
+from midstream.gadgets._workspace import Workspace
+
+__all__ = [
+    "AskUser",
+    "EditFile",
+    "ListDirectory",
+    "PathSandboxException",
+    "ReadFile",
+    "RunCommand",
+    "Workspace",
+    "WriteFile",
+    "ask_user",
+    "edit_file",
+    "list_directory",
+    "read_file",
+    "run_command",
+    "validate_path_is_within_cwd",
+    "write_file",
+]
+
+_here = _WorkingDirectory()
+
+ListDirectory = list_directory = _here.ListDirectory
+ReadFile = read_file = _here.ReadFile
+WriteFile = write_file = _here.WriteFile
+EditFile = edit_file = _here.EditFile
+RunCommand = run_command = _here.RunCommand
+ask_user = AskUser

@@ -1,0 +1,81 @@
+"""Differences between texts. `difflib` would take minutes over a long file whose lines repeat."""
+
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+
+from rapidfuzz.distance import Indel, Levenshtein
+
+_MOST_CELLS = 400_000_000
+
+
+def line_break(text: str) -> re.Pattern[str]:
+    """A lone carriage return ends a line only in a text that has no line feeds."""
+    return re.compile("(\r\n|\n)" if "\n" in text else "(\r\n|\n|\r)")
+
+
+def pair_equal(old: Sequence[str], new: Sequence[str]) -> dict[int, int]:
+    """The places of the lines that stay, in order."""
+    # Lines that one side alone has cannot pair, and without them a sweeping change is quick to compare.
+    shared = set(old) & set(new)
+    old_rows, new_rows = ([row for row, line in enumerate(side) if line in shared] for side in (old, new))
+    left, right = [old[row] for row in old_rows], [new[row] for row in new_rows]
+    # Indel pairs as many lines as can be paired, but takes a bit of memory for every two of them.
+    if len(left) * len(right) <= _MOST_CELLS:
+        steps = Indel.opcodes(left, right)
+    else:
+        steps = Levenshtein.opcodes(left, right, score_hint=64)
+    return {
+        old_rows[block.a + step]: new_rows[block.b + step]
+        for block in steps.as_matching_blocks()
+        for step in range(block.size)
+    }
+
+
+def gaps(pairs: dict[int, int], old_size: int, new_size: int) -> list[tuple[range, range]]:
+    """The runs of unpaired lines, on each side."""
+    fences = pairwise([(-1, -1), *pairs.items(), (old_size, new_size)])
+    return [
+        (range(before[0] + 1, after[0]), range(before[1] + 1, after[1]))
+        for before, after in fences
+        if after != (before[0] + 1, before[1] + 1)
+    ]
+
+
+def hunks(before: str, after: str, context: int) -> list[str]:
+    """The lines of a unified diff, without its header."""
+    old, new = _lines(before), _lines(after)
+    groups: list[list[tuple[range, range]]] = []
+    for removed, added in gaps(pair_equal(old, new), len(old), len(new)):
+        if not groups or removed.start - groups[-1][-1][0].stop > 2 * context:
+            groups.append([])
+        groups[-1].append((removed, added))
+
+    diff = []
+    for group in groups:
+        (old_first, new_first), (old_last, new_last) = group[0], group[-1]
+        lead, trail = min(context, old_first.start), min(context, len(old) - old_last.stop)
+        row, stop = old_first.start - lead, old_last.stop + trail
+        diff.append(f"@@ -{_range(row, stop)} +{_range(new_first.start - lead, new_last.stop + trail)} @@")
+        for removed, added in group:
+            diff += _marked(" ", old[row : removed.start])
+            diff += _marked("-", old[removed.start : removed.stop])
+            diff += _marked("+", new[added.start : added.stop])
+            row = removed.stop
+        diff += _marked(" ", old[row:stop])
+    return diff
+
+
+def _lines(text: str) -> list[str]:
+    *parts, unended = line_break(text).split(text)
+    lines = [line + ending for line, ending in zip(parts[::2], parts[1::2], strict=True)]
+    return [*lines, unended] if unended else lines
+
+
+def _marked(sign: str, lines: list[str]) -> list[str]:
+    marked = [sign + line.rstrip("\r\n") for line in lines]
+    return [*marked, "\\ No newline at end of file"] if lines and lines[-1][-1] not in "\r\n" else marked
+
+
+def _range(start: int, stop: int) -> str:
+    return f"{start + 1 if stop > start else start},{stop - start}"

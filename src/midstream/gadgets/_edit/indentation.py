@@ -1,0 +1,90 @@
+"""Translate a request's indentation into the file's."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
+
+from midstream._core.errors import GadgetError
+from midstream.gadgets._edit.lines import Lines, indent
+
+_TAB_WIDTHS = (4, 2, 8, 3, 1, 5, 6)
+_RESCALINGS = ((2, 4), (4, 2), (4, 8), (8, 4))
+
+_Rule = Callable[[str], str | None]
+
+
+class Indentation:
+    """Learns from the matched lines how the request's margins relate to the file's."""
+
+    def __init__(self, file: Lines, search: Lines, replace: Lines, places: dict[int, int]) -> None:
+        self._seen = {row: (indent(search.all[row]), indent(file.all[at])) for row, at in places.items()}
+        self._pairs = sorted(set(self._seen.values()))
+        self._asked = [indent(lines.all[row]) for lines in (search, replace) for row in lines.rows]
+        self._used = set("".join(found for _, found in self._pairs))
+        self._used = self._used or {line[0] for line in file.all if indent(line) and line.strip()}
+        self._rules = [
+            rule for rule in self._candidates() if all(rule(asked) == found for asked, found in self._pairs)
+        ]
+
+    def translate(self, margin: str, row: int) -> str:
+        """The file's margin for a line that the request puts at `margin`, just before its line `row`."""
+        for rule in self._rules:
+            if (found := rule(margin)) is not None:
+                return found
+        # No rule explains every line, as when the first alone has lost its margin. Go by the neighbours.
+        before = [pair for at, pair in self._seen.items() if at < row][-1:]
+        after = [pair for at, pair in self._seen.items() if at >= row][:1]
+        for pairs in (before + after, self._pairs):
+            if len(same := {found for asked, found in pairs if asked == margin}) == 1:
+                return same.pop()
+        shifted = {_shift(asked, found, margin) for asked, found in before + after}
+        if len(shifted) == 1 and (found := shifted.pop()) is not None and set(found) <= self._used:
+            return found
+        raise GadgetError(
+            "The search is indented unlike the file, so it is unclear how to indent the new lines. "
+            "Send it again with the file's own indentation."
+        )
+
+    def _candidates(self) -> Iterator[_Rule]:
+        """The ways in which a request's margins go wrong, the likeliest first."""
+        asked, found = self._pairs[0]
+        shift = partial(_shift, asked, found)
+        # A margin that comes through whole shows that the request is in the file's style.
+        faithful = any(all(margins) and _is_shift(*margins) for margins in self._pairs)
+        written = set("".join(filter(None, map(shift, self._asked))))
+        tabs_on_both_sides = "\t" in self._used & set("".join(self._asked))
+        if _is_shift(asked, found) and (
+            faithful or written <= self._used or tabs_on_both_sides or not self._used
+        ):
+            yield shift
+        steps = [len(b) - len(a) for a, b in pairwise(self._asked) if len(b) > len(a) and "\t" not in b]
+        widths = sorted(_TAB_WIDTHS, key=lambda width: width not in steps or width == 1)
+        tabs = "\t" in self._used
+        scales = [*((width, width) for width in widths), *(() if tabs else _RESCALINGS)]
+        offsets = {scale: _columns(found, scale[1], scale[1]) - _columns(asked, *scale) for scale in scales}
+        for scale in sorted(scales, key=lambda scale: (scale[0] != scale[1], offsets[scale] != 0)):
+            yield partial(_restyle, scale, offsets[scale], tabs)
+        yield shift
+
+
+def _is_shift(asked: str, found: str) -> bool:
+    return asked.endswith(found) or found.endswith(asked)
+
+
+def _shift(asked: str, found: str, margin: str) -> str | None:
+    """Exchange the prefix by which `asked` differs from `found`."""
+    while asked and asked[-1:] == found[-1:]:
+        asked, found = asked[:-1], found[:-1]
+    return found + margin.removeprefix(asked) if margin.startswith(asked) else None
+
+
+def _columns(margin: str, level: int, new_level: int) -> int:
+    levels, rest = divmod(len(margin.expandtabs(level)), level)
+    return levels * new_level + rest
+
+
+def _restyle(scale: tuple[int, int], offset: int, tabs: bool, margin: str) -> str | None:
+    columns = _columns(margin, *scale) + offset
+    if columns < 0:
+        return None
+    return "\t" * (columns // scale[1]) + " " * (columns % scale[1]) if tabs else " " * columns

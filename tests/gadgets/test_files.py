@@ -1,0 +1,157 @@
+import asyncio
+import errno
+import os
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from midstream._core.errors import GadgetError
+
+TEXT = "Le café est déjà prêt, à côté de la fenêtre.\nVoilà la deuxième ligne.\n"
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "latin-1", "cp1252"])
+async def test_a_file_reads_the_same_however_it_was_saved(workspace, root, codec, ending):
+    (root / "f").write_bytes(TEXT.replace("\n", ending).encode(codec))
+    assert (await workspace.read_file.invoke({"filePath": "f"})).result == TEXT
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ({"start_line": 2}, "b\nc"),
+        ({"end_line": 2}, "a\nb\n"),
+        ({"start_line": 3, "end_line": 99}, "c"),
+        ({"start_line": 4}, "start_line is 4, but the file ends at line 3."),
+        ({"start_line": 3, "end_line": 2}, "end_line (2) is before start_line (3)."),
+    ],
+)
+async def test_a_range_of_lines(workspace, root, lines, expected):
+    (root / "f").write_text("a\nb\nc")
+    result = await workspace.read_file.invoke({"file_path": "f", **lines})
+    assert (result.result or result.error) == expected
+
+
+def test_a_long_file_is_read_page_by_page(workspace, root):
+    text = "".join(f"{number:099}\n" for number in range(1500))
+    (root / "f").write_text(text)
+    page, advice = workspace.read_file("f").split("[")
+    assert advice == "Lines 1-1000 shown. Read on with start_line=1001.]"
+    assert page + workspace.read_file("f", start_line=1001) == text
+
+
+def test_a_line_longer_than_a_page_is_cut(workspace, root):
+    (root / "f").write_text("x" * 350_000 + "\nnext\n")
+    assert workspace.read_file("f").startswith("x" * 100_000 + "\n[Line 1 is cut")
+    assert workspace.read_file("f", start_line=2) == "next\n"
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda path: path.write_bytes(bytes(range(256))), "binary"),
+        (lambda path: path.mkdir(), "directory"),
+        (os.mkfifo, "pipe"),
+        (lambda path: None, "does not exist"),
+    ],
+)
+async def test_what_is_not_text_is_refused(workspace, root, make, message):
+    make(root / "f")
+    assert message in (await workspace.read_file.invoke({"file_path": "f"})).error
+    assert (
+        message in (await workspace.edit_file.invoke({"file_path": "f", "search": "a", "replace": "b"})).error
+    )
+
+
+@pytest.mark.parametrize("content", ["", "é\r\nno final newline"])
+async def test_a_write_makes_folders_and_is_exact(workspace, root, content):
+    await workspace.write_file("a/b/c.txt", content)
+    assert (root / "a/b/c.txt").read_bytes() == content.encode()
+    assert [path.name for path in (root / "a/b").iterdir()] == ["c.txt"]
+
+
+async def test_modes_and_links_stay(workspace, root):
+    (root / "run").write_text("old")
+    (root / "run").chmod(0o751)
+    (root / "link").symlink_to("run")
+    await workspace.write_file("link", "new")
+    await workspace.edit_file("link", "new", "newer")
+    assert (root / "link").is_symlink()
+    assert ((root / "run").read_text(), (root / "run").stat().st_mode & 0o777) == ("newer", 0o751)
+
+
+@pytest.mark.parametrize("path", ["folder", "pipe", "new/", "file/below"])
+async def test_a_write_replaces_only_regular_files(workspace, root, path):
+    (root / "folder").mkdir()
+    (root / "file").touch()
+    os.mkfifo(root / "pipe")
+    assert "Cannot write" in (await workspace.write_file.invoke({"file_path": path, "content": "x"})).error
+    assert sorted(path.name for path in root.rglob("*")) == ["file", "folder", "pipe"]
+
+
+@pytest.mark.parametrize("path", ["f", "new/folder/f"])
+async def test_a_full_disk_leaves_no_trace(workspace, root, monkeypatch, path):
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (root / "f").write_text("old")
+    monkeypatch.setattr(os, "fsync", fail)
+    assert "No space" in (await workspace.write_file.invoke({"file_path": path, "content": "new"})).error
+    assert [(path.name, path.read_text()) for path in root.iterdir()] == [("f", "old")]
+
+
+@pytest.fixture
+def slow_disk(monkeypatch):
+    disk = SimpleNamespace(busy=threading.Event(), done=threading.Event())
+    monkeypatch.setattr(os, "fsync", lambda descriptor: (disk.busy.set(), disk.done.wait(10)))
+    return disk
+
+
+async def test_a_cancel_leaves_the_old_file_even_when_the_thread_goes_on(workspace, root, slow_disk):
+    (root / "f").write_text("old")
+    task = asyncio.create_task(workspace.write_file.invoke({"file_path": "f", "content": "new"}))
+    await asyncio.to_thread(slow_disk.busy.wait)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    slow_disk.done.set()
+    await asyncio.get_running_loop().shutdown_default_executor()
+    assert [(path.name, path.read_text()) for path in root.iterdir()] == [("f", "old")]
+
+
+async def test_a_file_saved_during_an_edit_is_not_overwritten(workspace, root, slow_disk):
+    (root / "f").write_text("old")
+    task = asyncio.create_task(
+        workspace.edit_file.invoke({"file_path": "f", "search": "old", "replace": "new"})
+    )
+    await asyncio.to_thread(slow_disk.busy.wait)
+    (root / "f").write_text("the user's work")
+    slow_disk.done.set()
+    assert "changed it meanwhile" in (await task).error
+    assert (root / "f").read_text() == "the user's work"
+
+
+def test_previews_write_nothing(workspace, root):
+    def preview(name, **parameters):
+        return workspace.preview(SimpleNamespace(gadget_name=name, parameters=parameters))
+
+    (root / "f").write_text("a\nb\n")
+    (root / "image").write_bytes(bytes(range(256)))
+    assert preview("EditFile", file_path="f", search="b", replace="c") == (
+        "--- a/f\n+++ b/f\n@@ -1,2 +1,2 @@\n a\n-b\n+c\n"
+    )
+    assert preview("WriteFile", file_path="d/new", content="x") == (
+        "--- /dev/null\n+++ b/d/new\n@@ -0,0 +1,1 @@\n+x\n\\ No newline at end of file\n"
+    )
+    assert "256 bytes" in preview("WriteFile", file_path="image", content="x")
+    assert preview("ReadFile", file_path="f") is None
+    with pytest.raises(GadgetError, match="not found"):
+        preview("EditFile", file_path="f", search="z", replace="c")
+    with pytest.raises(GadgetError, match="content"):
+        preview("WriteFile", file_path="f")
+    with pytest.raises(GadgetError, match="outside"):
+        preview("WriteFile", file_path="../f", content="x")
+    assert sorted(path.name for path in root.iterdir()) == ["f", "image"]
+    assert (root / "f").read_text() == "a\nb\n"

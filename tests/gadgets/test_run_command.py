@@ -1,0 +1,91 @@
+import asyncio
+import os
+import sys
+import tracemalloc
+from types import SimpleNamespace
+
+import pytest
+
+# Ignores SIGTERM, as does its child. Both hold the output pipe, and the FIFO named in $0.
+STUBBORN = 'trap "" TERM; exec 3>"$0"; sleep 60 & echo started; '
+
+
+@pytest.fixture
+def run(workspace):
+    return lambda *argv, **options: workspace.run_command.invoke({"argv": argv, **options})
+
+
+@pytest.fixture
+def all_ended(root):
+    """The FIFO `alive` gives its end of file only once every process that opened it has gone."""
+    os.mkfifo(root / "alive")
+    reader = os.open(root / "alive", os.O_RDONLY | os.O_NONBLOCK)
+    yield lambda: os.read(reader, 1) == b""
+    os.close(reader)
+
+
+async def test_status_and_output(run, root):
+    (root / "sub").mkdir()
+    assert (await run("echo", "$HOME; *")).result == "Exit status 0.\n$HOME; *\n"
+    assert (await run("pwd", cwd="sub")).result == f"Exit status 0.\n{root}/sub\n"
+    assert (await run("sh", "-c", "echo a; echo b >&2; exit 3")).error == "Exit status 3.\na\nb\n"
+    assert (await run("sh", "-c", "kill -9 $$")).error == "Killed by signal 9. No output."
+    assert (await run("printf", r"\377ok")).result.endswith("\ufffdok")
+
+
+async def test_what_cannot_start(run):
+    assert "no shell" in (await run("ls -l")).error
+    assert "Cannot run" in (await run("echo", "a\0b")).error
+    assert "'nowhere'" in (await run("ls", cwd="nowhere")).error
+    assert "argv" in (await run()).error
+
+
+async def test_no_input_no_pager_and_no_keys(run, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "secret")
+    monkeypatch.setenv("PAGER", "less")
+    monkeypatch.setenv("KEPT", "yes")
+    result = await run("sh", "-c", 'cat; echo "[$OPENAI_API_KEY] $PAGER $KEPT"')
+    assert result.result.endswith("\n[] cat yes\n")
+
+
+async def test_200_megabytes_of_output_take_no_memory(run):
+    script = "print('first')\nfor _ in range(2000): print('x' * 99_999)\nprint('last')"
+    tracemalloc.start()
+    try:
+        result = await run(sys.executable, "-c", script)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 3_000_000
+    assert result.result.startswith("Exit status 0.\nfirst\n")
+    assert result.result.endswith("x\nlast\n")
+    assert "[199970011 characters left out]" in result.result
+
+
+async def test_a_timeout_kills_the_group_and_keeps_the_output(run, all_ended):
+    result = await run("sh", "-c", STUBBORN + "wait", "alive", timeout=0.5)
+    assert result.error.startswith("Timed out after 0.5 s")
+    assert result.error.endswith("started\n")
+    assert all_ended()
+
+
+async def test_a_child_left_behind_does_not_hold_up_the_result(run, all_ended):
+    assert (await run("sh", "-c", STUBBORN, "alive")).result == "Exit status 0.\nstarted\n"
+    assert all_ended()
+
+
+async def test_output_is_progress_and_a_cancel_keeps_it(workspace, all_ended):
+    reports = asyncio.Queue()
+    context = SimpleNamespace(progress=reports.put_nowait)
+
+    async def run_until_cancelled():
+        try:
+            await workspace.run_command(["sh", "-c", STUBBORN + "wait", "alive"], context=context)
+        except asyncio.CancelledError as cancel:
+            return cancel.__notes__
+
+    task = asyncio.create_task(run_until_cancelled())
+    assert await reports.get() == "started\n"
+    task.cancel()
+    assert await task == ["The command was stopped.\nstarted\n"]
+    assert all_ended()
