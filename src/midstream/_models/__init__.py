@@ -1,0 +1,1 @@
+"""Models: four wires on one HTTP transport, the table of hosts, and the embedded engine."""

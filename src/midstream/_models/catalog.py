@@ -1,0 +1,173 @@
+"""From a model's name to a model: aliases, prefixes, keys and base URLs."""
+
+from __future__ import annotations
+
+import os
+import re
+from functools import lru_cache
+from importlib.util import find_spec
+from urllib.parse import SplitResult, urlsplit
+
+from midstream._core.credentials import PROVIDER_KEY_VARIABLES
+from midstream._core.errors import AuthenticationError, UsageError, did_you_mean
+from midstream._core.model import Model
+from midstream._models import anthropic, chat, gemini, responses
+from midstream._models.hosts import HOSTS, Host
+from midstream._models.transport import HttpModel
+from midstream._models.wire import Target, bearer
+
+ALIASES = {
+    "haiku": "anthropic:claude-haiku-5-5",
+    "sonnet": "anthropic:claude-sonnet-5-6",
+    "opus": "anthropic:claude-opus-5-6",
+    "gpt4o": "openai:gpt-4o",
+    "gpt5": "openai:gpt-5.6-sol",
+    "flash": "gemini:gemini-flash-latest",
+    "pro": "gemini:gemini-pro-latest",
+}
+
+_DEFAULTS = {"anthropic": "sonnet", "openai": "gpt5", "gemini": "flash"}
+_WIRES = {"chat": chat.WIRE, "responses": responses.WIRE, "anthropic": anthropic.WIRE, "gemini": gemini.WIRE}
+_WIRE_OF_PREFIX = {"openai-chat": "chat", "openai-responses": "responses"}
+_PREFIXES = [*HOSTS, *_WIRE_OF_PREFIX, "local"]
+_PROVIDER_OF_FAMILY = {"claude": "anthropic", "gpt": "openai", "gemini": "gemini"}
+_ENDPOINT = re.compile(r"(/chat/completions|/responses|/messages)?/*$")
+_MODELS_KEPT = 64
+_PADDING = " \t\r\n\ufeff"
+
+
+def providers_with_keys() -> dict[str, bool]:
+    """For each provider, whether the environment holds a key for it."""
+    return {name: bool(_key_from_environment(name)[0]) for name in HOSTS}
+
+
+def default_model() -> str:
+    """The model to use when none is named."""
+    if named := os.environ.get("MIDSTREAM_MODEL", "").strip(_PADDING):
+        return named
+    for provider, alias in _DEFAULTS.items():
+        if _key_from_environment(provider)[0]:
+            return ALIASES[alias]
+    if find_spec("mistralrs"):
+        return "local"
+    raise UsageError(
+        "No model is named and no key is set. Set ANTHROPIC_API_KEY, OPENAI_API_KEY or GEMINI_API_KEY; or "
+        "name a model, such as MIDSTREAM_MODEL=ollama:qwen3:8b; or install the embedded one with "
+        'pip install ".[local]" in a checkout.'
+    )
+
+
+class Access:
+    """A client's way to its models. What it was not given is read from the environment at each lookup."""
+
+    def __init__(self, base_url: str | None, api_key: str | None, idle_timeout: float | None) -> None:
+        self._base_url = _parsed_url(base_url, "base_url") if base_url else None
+        self._key = _checked_key(api_key, "api_key") if api_key else ""
+        self._idle_timeout = idle_timeout
+        self._models: dict[object, HttpModel] = {}
+        self._key_owner = next(
+            (
+                name
+                for name, host in HOSTS.items()
+                if host.key_prefix and self._key.startswith(host.key_prefix)
+            ),
+            None,
+        )
+
+    def model(self, name: str | None) -> Model:
+        prefix, model = _split(self._default() if name is None else name)
+        if prefix == "local":
+            from midstream._models.local import local_model
+
+            return local_model(model or None)
+        host = HOSTS["openai" if prefix in _WIRE_OF_PREFIX else prefix]
+        base_url = self._base_url or _parsed_url(
+            os.environ.get(host.url_variable, "").strip(_PADDING) or host.base_url, host.url_variable
+        )
+        key, source = self._credentials(host)
+        official = base_url.hostname == urlsplit(host.base_url).hostname
+        if official and host.needs_key and not key:
+            variables = " or ".join(PROVIDER_KEY_VARIABLES[host.name])
+            taken = f" The client's api_key is for {self._key_owner}." if self._key else ""
+            raise AuthenticationError(
+                f"There is no key for {prefix}:{model}. Set {variables}, "
+                f"or use Midstream(api_key=...).{taken}"
+            )
+        wire = _WIRE_OF_PREFIX.get(prefix) or ("chat" if prefix == "openai" and not official else host.wire)
+        origin = f"{wire}:{host.name}" if official else f"{wire}:{host.name}@{base_url.hostname}"
+        target = Target(model, host, official, origin)
+        identity = (target, base_url, key, source)
+        if (known := self._models.get(identity)) is None:
+            if len(self._models) >= _MODELS_KEPT:
+                self._models.clear()
+            headers = _WIRES[wire].headers(key)
+            if source == "ANTHROPIC_AUTH_TOKEN":
+                headers = _WIRES[wire].headers("") | bearer(key)
+            known = HttpModel(_WIRES[wire], target, base_url, key, headers, self._idle_timeout)
+            self._models[identity] = known
+        return known
+
+    def _default(self) -> str:
+        if self._key_owner in _DEFAULTS and not os.environ.get("MIDSTREAM_MODEL"):
+            return _DEFAULTS[self._key_owner]
+        return default_model()
+
+    def _credentials(self, host: Host) -> tuple[str, str]:
+        """A client's key serves one provider: the one that its form shows, or else the first that is used."""
+        if self._key and self._base_url is None:
+            self._key_owner = self._key_owner or host.name
+        if self._key and (self._base_url or self._key_owner == host.name):
+            return self._key, "api_key"
+        key, variable = _key_from_environment(host.name)
+        return _checked_key(key, variable), variable
+
+
+def _split(name: str) -> tuple[str, str]:
+    name = name.strip(_PADDING)
+    prefix, colon, model = ALIASES.get(name.lower(), name).partition(":")
+    prefix, model = prefix.lower().strip(), model.strip()
+    if prefix == "local":
+        return prefix, model
+    if prefix in _PREFIXES:
+        if not model or not model.isprintable():
+            raise UsageError(f"{name!r} names no model. Write it as '{prefix}:MODEL'.")
+        return prefix, model
+    if colon:
+        raise UsageError(
+            f"There is no provider {prefix!r}.{did_you_mean(prefix, _PREFIXES)} "
+            f"The providers are {', '.join(_PREFIXES)}."
+        )
+    provider = _PROVIDER_OF_FAMILY.get(prefix.partition("-")[0]) if "-" in prefix else None
+    hint = f" Did you mean '{provider}:{name}'?" if provider else did_you_mean(name, [*ALIASES, "local"])
+    raise UsageError(
+        f"There is no model {name!r}.{hint} Write 'provider:model', 'local', or one of {', '.join(ALIASES)}."
+    )
+
+
+def _key_from_environment(provider: str) -> tuple[str, str]:
+    for variable in PROVIDER_KEY_VARIABLES[provider]:
+        if key := os.environ.get(variable, "").strip(_PADDING):
+            return key, variable
+    return "", ""
+
+
+def _checked_key(key: str, source: str) -> str:
+    key = key.strip(_PADDING)
+    if not (key.isascii() and key.isprintable()):
+        raise AuthenticationError(
+            f"The key in {source} holds a line break or a character that is not ASCII. Copy it again."
+        )
+    return key
+
+
+@lru_cache(maxsize=32)
+def _parsed_url(url: str, source: str) -> SplitResult:
+    try:
+        address = urlsplit(url.strip(_PADDING))
+        valid = address.scheme in ("http", "https") and address.hostname and address.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        # The value is not repeated: it may be a key that was set in the wrong place.
+        raise UsageError(f"{source} is not an http or https URL, such as http://localhost:8000/v1.")
+    return address._replace(path=_ENDPOINT.sub("", address.path))

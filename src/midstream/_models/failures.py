@@ -1,0 +1,161 @@
+"""What a provider says of a failure, as a typed error."""
+
+import math
+import re
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from midstream._core.errors import (
+    AuthenticationError,
+    BadRequestError,
+    ContextTooLongError,
+    ModelError,
+    OverloadedError,
+    QuotaError,
+    RateLimitError,
+)
+from midstream._models.wire import Json
+
+# An error inside a stream has no HTTP status, so its type stands for one.
+_STATUS_OF_CODE = {
+    "invalid_request_error": 400,
+    "invalid_prompt": 400,
+    "invalid_image": 400,
+    "context_length_exceeded": 400,
+    "invalid_argument": 400,
+    "authentication_error": 401,
+    "invalid_api_key": 401,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "model_not_found": 404,
+    "request_too_large": 413,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+    "too_many_requests": 429,
+    "resource_exhausted": 429,
+}
+_QUOTA_CODE = re.compile(r"insufficient_quota|billing_|credit_balance|spend_limit|usage_limit|perday")
+_CONTEXT_CODE = re.compile(r"context_length_exceeded|exceed_context_size")
+
+# Several providers tell these apart from any other bad request by their words alone.
+_QUOTA_WORDS = re.compile(r"credit balance|usage limits?\b|spend(ing)? limit", re.IGNORECASE)
+_KEY_WORDS = re.compile(r"(incorrect|invalid) api.key|api.key (not valid|expired)", re.IGNORECASE)
+_CONTEXT_WORDS = re.compile(
+    r"context.(length|window|size|limit)|(prompt|input) (is )?too long|maximum (prompt|model) length"
+    r"|input token count.{0,40} exceeds|reduce the length of the messages",
+    re.IGNORECASE,
+)
+_NO_TOOLS_WORDS = re.compile(
+    r"--jinja|--enable-auto-tool-choice|(not|n't|that) support (tool|function)"
+    r"|(tools?|tool use|(tool|function).calling)\W{1,3}(is |are )?(not supported|unsupported|not enabled)",
+    re.IGNORECASE,
+)
+
+
+def refused(status: int, headers: Mapping[str, str], content: bytes) -> ModelError:
+    """The error for a response that is not a stream of events."""
+    if 300 <= status < 400:
+        return BadRequestError(
+            f"It redirects to {headers.get('location', 'another address').partition('?')[0]}. A key is "
+            "never sent on by a redirect: if you trust that address, use it in the base URL.",
+            status=status,
+        )
+    text = content.decode(errors="replace").strip()
+    try:
+        payload = from_json(text)
+    except ValueError:
+        payload = _page(text) if text.startswith("<") else text or "The response has no body."
+    if isinstance(payload, list) and payload:
+        payload = payload[0]
+    if status >= 400:
+        error = reported(payload, status)
+    elif isinstance(payload, dict) and payload.get("error"):
+        error = reported(payload)
+    else:
+        found = payload if isinstance(payload, str) else f"It sent a plain JSON body: {text}"
+        error = ModelError(
+            f"A stream of events was asked for; check that the base URL is of an API that streams. {found}",
+            status=status,
+        )
+    if (delay := _retry_after(headers)) is not None:
+        error.retry_after = delay
+    if (advice := headers.get("x-should-retry")) in ("true", "false") and not isinstance(error, QuotaError):
+        error.retryable = advice == "true"
+    return error
+
+
+def reported(payload: Any, status: int | None = None) -> ModelError:
+    """The error that a response's body describes or, with no `status`, an event in a stream."""
+    outer: Json = payload if isinstance(payload, dict) else {"message": payload}
+    error: Json = outer["error"] if isinstance(outer.get("error"), dict) else outer
+    message = _message(error)
+    codes = [str(error.get(field)).lower() for field in ("code", "status_code", "type", "status")]
+    details = to_json(error.get("details")).decode()
+    stated = status or next((int(code) for code in codes if re.fullmatch(r"[45]\d\d", code)), None)
+    implied = stated or next((_STATUS_OF_CODE[code] for code in codes if code in _STATUS_OF_CODE), 500)
+    kind, advice = _kind(implied, " ".join([*codes, details.lower()]), message)
+    delay = re.search(r'"retryDelay":"(\d+(?:\.\d+)?)s"', details)
+    return kind(
+        message + advice,
+        status=stated,
+        request_id=str(outer["request_id"]) if outer.get("request_id") else None,
+        retry_after=float(delay[1]) if delay else None,
+        # In mid-stream this is the model's slip, not the request's, and another try may go well.
+        retryable=True if status is None and "tool_use_failed" in codes else None,
+    )
+
+
+def no_answer(ending: str) -> ModelError:
+    """The error for an ending that leaves a reply unusable, through no fault of the request."""
+    return ModelError(f"The reply ended with {ending}, so it is no answer.", retryable=True)
+
+
+def _kind(status: int, codes: str, message: str) -> tuple[type[ModelError], str]:
+    if status == 402 or _QUOTA_CODE.search(codes) or (status in (400, 403) and _QUOTA_WORDS.search(message)):
+        return QuotaError, ""
+    if status in (401, 403) or "api_key_invalid" in codes or (status == 400 and _KEY_WORDS.search(message)):
+        return AuthenticationError, ""
+    if status == 429:
+        return RateLimitError, ""
+    if _NO_TOOLS_WORDS.search(message):
+        return BadRequestError, ' (With protocol="blocks", gadgets need no support for tools.)'
+    if _CONTEXT_CODE.search(codes) or (status <= 500 and _CONTEXT_WORDS.search(message)):
+        return ContextTooLongError, ""
+    if status in (404, 405):
+        return BadRequestError, " (Check the model's name and the base URL.)"
+    return (OverloadedError if status in (408, 409) or status >= 500 else BadRequestError), ""
+
+
+def _message(error: Json) -> str:
+    said = error.get("message") or error.get("error") or error.get("detail") or error
+    metadata = error.get("metadata")
+    upstream = metadata.get("raw") if isinstance(metadata, dict) else None
+    return ": ".join(
+        words if isinstance(words, str) else to_json(words).decode() for words in (said, upstream) if words
+    )
+
+
+def _page(html: str) -> str:
+    title = re.search(r"<(?:title|h1)[^<>]*>([^<]+)", html, re.IGNORECASE)
+    named = f" ({' '.join(title[1].split())})" if title else ""
+    return f"It sent an HTML page{named}, as a proxy or a web site would."
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        try:
+            delay = float(headers.get(name, "")) * unit
+        except ValueError:
+            continue
+        if 0 < delay < math.inf:
+            return delay
+    from email.utils import mktime_tz, parsedate_tz
+
+    try:
+        date = parsedate_tz(headers.get("retry-after", ""))
+        return max(0.0, mktime_tz(date) - time.time()) if date else None
+    except (ValueError, OverflowError):
+        return None

@@ -1,0 +1,246 @@
+"""A model behind HTTP: one attempt at a request, on any wire."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncGenerator
+from functools import cached_property
+from time import monotonic
+from typing import TYPE_CHECKING
+from urllib.parse import SplitResult, urlsplit
+
+from midstream._core.errors import ConnectionFailed, ModelError, StreamInterrupted, UsageError
+from midstream._core.model import Delta, ModelInfo, Request
+from midstream._models.failures import refused
+from midstream._models.sse import EventReader
+from midstream._models.wire import Json, Target, Wire, log
+
+if TYPE_CHECKING:
+    from aiohttp import ClientResponse, StreamReader
+
+_MAX_ERROR_BYTES = 256_000
+_MAX_MESSAGE_CHARACTERS = 2_000
+_LAST_BYTE_SECONDS = 0.25
+# Anything shorter is a placeholder for a server that wants no key, and may well be a word of a reply.
+_SHORTEST_REAL_KEY = 12
+
+
+class HttpModel:
+    def __init__(
+        self,
+        wire: Wire,
+        target: Target,
+        base_url: SplitResult,
+        key: str,
+        headers: dict[str, str],
+        idle_timeout: float | None,
+    ) -> None:
+        self.info = ModelInfo(target.model, target.host.price_id or target.host.name, "native")
+        self._wire = wire
+        self._target = target
+        self._base_url = base_url
+        self._address = base_url.netloc.rpartition("@")[2]
+        self._key = key
+        self._headers = {
+            "Content-Type": "application/json",
+            "Accept": "text/event-stream",
+            "User-Agent": "midstream",
+            **headers,
+        }
+        self._idle_timeout = idle_timeout
+        self._url = self._endpoint(base_url.path)
+
+    def __repr__(self) -> str:
+        return f"<{self._target.host.name}:{self._target.model} at {self._address}>"
+
+    async def stream(self, request: Request) -> AsyncGenerator[list[Delta], None]:
+        try:
+            body = self._wire.encode(request, self._target)
+        except (ValueError, TypeError) as error:
+            raise UsageError(
+                f"The request cannot be written as JSON; check provider_options. {error}"
+            ) from None
+        # A key that the conversation itself holds may be in a file that the model is writing back.
+        secret = self._key.encode()
+        reader = EventReader(secret if len(secret) >= _SHORTEST_REAL_KEY and secret not in body else b"")
+        decoder = self._wire.decoder(self._target.origin)
+        response = await self._open(body)
+        del body
+        content = response.content
+        watchdog = _Watchdog(content, self._idle_timeout)
+        failure: ModelError | None = None
+        lost: ModelError | None = None
+        try:
+            while True:
+                watchdog.waiting_since = monotonic()
+                try:
+                    data = await content.readany()
+                except Exception as error:
+                    lost = _lost(error)
+                    # aiohttp raises ahead of the bytes that had already arrived.
+                    data = content._read_nowait(-1)
+                watchdog.waiting_since = None
+                events: list[Json] = []
+                deltas: list[Delta] = []
+                try:
+                    try:
+                        reader.feed(data, events) if data else reader.close(events)
+                    finally:
+                        decoder.feed(events, deltas)
+                except ModelError as error:
+                    failure = error
+                except (AttributeError, LookupError, TypeError, ValueError) as error:
+                    failure = ModelError(f"An event is not in the form that this API uses: {error!r}.")
+                if deltas:
+                    yield deltas
+                if failure or decoder.over or not data:
+                    break
+            if (
+                reader.stray
+                and not (failure or decoder.over)
+                and (not decoder.stop or b'"error"' in reader.stray)
+            ):
+                failure = refused(response.status, response.headers, bytes(reader.stray[:_MAX_ERROR_BYTES]))
+            if not (failure or decoder.stop):
+                failure = lost or _cut(content)
+            deltas = decoder.remainder()
+            if decoder.stop and not failure:
+                deltas.append(decoder.stop)
+                await _await_last_byte(content)
+        finally:
+            watchdog.cancel()
+            # A connection whose body has ended is already back in the pool.
+            response.close()
+        if deltas:
+            yield deltas
+        if failure:
+            raise self._finished(failure, response)
+
+    async def _open(self, body: bytes) -> ClientResponse:
+        response, failure = await self._post(self._url, body)
+        if failure and failure.status == 404 and not self._base_url.path and _names_no_model(failure):
+            versioned = self._endpoint(urlsplit(self._target.host.base_url).path)
+            if versioned != self._url:
+                response, failure = await self._post(versioned, body)
+                if not failure:
+                    self._url = versioned
+        if failure:
+            raise self._finished(failure, response)
+        assert response
+        return response
+
+    async def _post(self, url: str, body: bytes) -> tuple[ClientResponse | None, ModelError | None]:
+        """Failures are returned, not raised, because aiohttp's own errors hold the request's headers."""
+        import aiohttp
+
+        from midstream._models.sessions import session
+
+        response = None
+        page = bytearray()
+        try:
+            async with asyncio.timeout(self._idle_timeout):
+                response = await (await session()).post(
+                    url, data=body, headers=self._headers, proxy=self._proxy, allow_redirects=False
+                )
+                log.debug("%r answered %d to %d bytes", self, response.status, len(body))
+                if response.status < 300 and "html" not in response.headers.get("Content-Type", ""):
+                    return response, None
+                with contextlib.closing(response):
+                    while len(page) < _MAX_ERROR_BYTES and (data := await response.content.readany()):
+                        page += data
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            if response is None:
+                cause = str(error) or f"no answer within {self._idle_timeout} s (idle_timeout)"
+                through = " through the proxy" if self._proxy else ""
+                hopeless = isinstance(error, aiohttp.ClientSSLError | ValueError)
+                return None, ConnectionFailed(f"The request failed{through}: {cause}", retryable=not hopeless)
+        return response, refused(response.status, response.headers, bytes(page))
+
+    @cached_property
+    def _proxy(self) -> str | None:
+        from midstream._models.sessions import proxy_for
+
+        return proxy_for(self._url)
+
+    def _endpoint(self, base_path: str) -> str:
+        path, _, query = self._wire.url(base_path, self._target.model).partition("?")
+        query = "&".join(filter(None, (query, self._base_url.query)))
+        return self._base_url._replace(path=path, query=query, fragment="").geturl()
+
+    def _finished(self, error: ModelError, response: ClientResponse | None) -> ModelError:
+        """A copy of the error that says who failed, and holds no secret and no control character."""
+        headers = response.headers if response else dict[str, str]()
+        request_id = error.request_id or headers.get("x-request-id") or headers.get("request-id")
+        status = f" (HTTP {error.status})" if error.status else ""
+        return type(error)(
+            f"{self._target.model} at {self._address}{status}: {self._harmless(error.message)}",
+            status=error.status,
+            request_id=request_id and self._harmless(request_id),
+            retry_after=error.retry_after,
+            retryable=error.retryable,
+        )
+
+    def _harmless(self, text: str) -> str:
+        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
+        if self._key:
+            edge = "" if len(self._key) >= _SHORTEST_REAL_KEY else r"\b"
+            text = re.sub(edge + re.escape(self._key) + edge, "[key]", text)
+        text = re.sub(r"(?<=://)[^/@\s]+@", "", text)
+        if self._base_url.query:
+            text = text.replace(self._base_url.query, "...")
+        return text if len(text) <= _MAX_MESSAGE_CHARACTERS else text[:_MAX_MESSAGE_CHARACTERS] + "..."
+
+
+class _Watchdog:
+    """Fails a read that has waited too long. It wakes once in a timeout, not once in a read."""
+
+    def __init__(self, content: StreamReader, seconds: float | None) -> None:
+        self.waiting_since: float | None = None
+        self._content = content
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.Handle | None = None
+        if seconds is not None:
+            self._timer = self._loop.call_later(seconds, self._check, seconds)
+
+    def cancel(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _check(self, seconds: float, overdue: bool = False) -> None:
+        left = seconds if self.waiting_since is None else self.waiting_since + seconds - monotonic()
+        if left > 0:
+            self._timer = self._loop.call_later(left, self._check, seconds)
+        elif not overdue:
+            # If the loop itself was held up, the bytes are here and the reader is about to wake.
+            self._timer = self._loop.call_soon(self._check, seconds, True)
+        else:
+            self._content.set_exception(
+                StreamInterrupted(f"The reply stalled: nothing came for {seconds} s (idle_timeout).")
+            )
+
+
+def _lost(error: Exception) -> ModelError:
+    if isinstance(error, ModelError):
+        return error
+    return StreamInterrupted(f"The connection was lost in mid-reply ({type(error).__name__}).")
+
+
+def _cut(content: StreamReader) -> ModelError:
+    if content.total_bytes:
+        return StreamInterrupted("The stream ended before the reply did.")
+    return StreamInterrupted("The response has an empty body, where a stream of events was asked for.")
+
+
+def _names_no_model(failure: ModelError) -> bool:
+    """Whether a 404 is about the path, as it is when a base URL lacks its `/v1`."""
+    return "model" not in failure.message.rpartition("(")[0].lower()
+
+
+async def _await_last_byte(content: StreamReader) -> None:
+    """The body's end may trail its last event, and the connection can be reused only after it."""
+    if not content.is_eof() and not content.exception():
+        with contextlib.suppress(Exception):
+            async with asyncio.timeout(_LAST_BYTE_SECONDS):
+                await content.wait_eof()

@@ -1,0 +1,164 @@
+"""What the four wires have in common. A wire does no I/O: it encodes requests and decodes events."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+from pydantic_core import to_json
+
+from midstream._core.messages import Message, Part, ProviderData, Text, derived
+from midstream._core.model import Delta, GadgetSpec, Request, Stop
+from midstream._models.hosts import Host
+
+Json: TypeAlias = dict[str, Any]
+
+log = logging.getLogger("midstream.models")
+
+_BUDGETS = {"none": 0, "minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576}
+_USUAL_ID = re.compile(r"[\w-]{1,40}", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """Whom a request is for. `origin` tags what must go back to that server, and to no other."""
+
+    model: str
+    host: Host
+    official: bool
+    origin: str
+
+
+class Decoder(ABC):
+    """Turns the events of one reply into deltas.
+
+    `stop` is how the reply has ended, if the body were to end now. `over` says that nothing more can follow.
+    """
+
+    def __init__(self, origin: str) -> None:
+        self.origin = origin
+        self.stop: Stop | None = None
+        self.over = False
+
+    @abstractmethod
+    def feed(self, events: list[Json], out: list[Delta]) -> None:
+        """Add the deltas of `events` to `out`, which keeps them if a later event raises."""
+
+    def remainder(self) -> list[Delta]:
+        """What was kept for the end of the body, however it ended."""
+        return []
+
+
+@dataclass(frozen=True, slots=True)
+class Wire:
+    url: Callable[[str, str], str]
+    headers: Callable[[str], dict[str, str]]
+    encode: Callable[[Request, Target], bytes]
+    decoder: Callable[[str], Decoder]
+
+
+def bearer(key: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def native_gadgets(request: Request) -> tuple[GadgetSpec, ...]:
+    return request.gadgets if request.markers is None else ()
+
+
+def enforceable_schema(request: Request, *, beside_tools: bool) -> Json | None:
+    """The output schema, unless holding the model to it would keep it from calling gadgets."""
+    if native_gadgets(request):
+        return request.output_schema if beside_tools else None
+    return None if request.gadgets and request.allow_calls else request.output_schema
+
+
+def effort(reasoning: str | int) -> str:
+    """`reasoning` as an effort word. A budget becomes a word that every reasoning model takes."""
+    if isinstance(reasoning, str):
+        return reasoning.lower()
+    return next((word for word in ("none", "low", "medium") if reasoning <= _BUDGETS[word]), "high")
+
+
+def budget(reasoning: str | int) -> int:
+    """`reasoning` as a number of tokens."""
+    return reasoning if isinstance(reasoning, int) else _BUDGETS.get(reasoning.lower(), _BUDGETS["xhigh"])
+
+
+def temperature(request: Request, *, refused: bool) -> float | None:
+    if refused and request.temperature is not None:
+        log.info("%s takes no temperature with these settings, so none is sent.", request.model.name)
+        return None
+    return request.temperature
+
+
+def call_id(invocation_id: str, accepted: re.Pattern[str] = _USUAL_ID) -> str:
+    """The id itself if the provider takes it, else nine letters and digits that it always maps to."""
+    if accepted.fullmatch(invocation_id):
+        return invocation_id
+    return hashlib.sha256(invocation_id.encode(errors="replace")).hexdigest()[:9]
+
+
+def call_name(name: str) -> str:
+    """A name that providers take. A model may have called a gadget by any name at all."""
+    return re.sub(r"[^\w-]", "_", name[:64], flags=re.ASCII) or "_"
+
+
+def split_data_url(url: str) -> tuple[str, str]:
+    """The media type and the base64 data."""
+    media_type, _, data = url.removeprefix("data:").partition(";base64,")
+    return media_type, data
+
+
+def own_parts(message: Message, origin: str) -> list[Part]:
+    """The parts that are for this server, with the prose that other servers' data had split made whole."""
+    parts: list[Part] = []
+    for part in message.parts:
+        if isinstance(part, ProviderData) and part.origin != origin:
+            continue
+        if isinstance(part, Text) and parts and isinstance(parts[-1], Text) and message.role == "assistant":
+            part = Text(parts.pop().text + part.text)  # type: ignore[union-attr]
+        parts.append(part)
+    return parts
+
+
+def encoded(message: Message, key: object, items: Callable[[Message], list[Json]]) -> bytes:
+    """The message's items as JSON with commas between, made once for each `key`."""
+    return derived(message, key, lambda message: to_json(items(message))[1:-1])
+
+
+def alternating(turns: Iterable[tuple[bytes, bytes]], field: bytes) -> list[bytes]:
+    """Turns from (role, encoded items), with empty ones dropped and neighbours of one role joined."""
+    return [
+        b'{"role":"%b","%b":[%b]}' % (role, field, b",".join([items for _, items in group]))
+        for role, group in groupby(filter(itemgetter(1), turns), itemgetter(0))
+    ]
+
+
+def body(settings: Json, options: Mapping[str, Any], **lists: list[bytes]) -> bytes:
+    """A request body, from settings, the user's options and lists whose items are already encoded."""
+    settings = _merged(settings, options)
+    fields = []
+    for name, items in lists.items():
+        if items := [*filter(None, items), *map(to_json, settings.pop(name, ()))]:
+            fields.append(b'"%b":[%b]' % (name.encode(), b",".join(items)))
+    return b"{%b}" % b",".join(filter(None, [to_json(settings)[1:-1], *fields]))
+
+
+def _merged(settings: Json, options: Mapping[str, Any]) -> Json:
+    merged = dict(settings)
+    for name, value in options.items():
+        ours = merged.get(name)
+        both = isinstance(ours, dict) and isinstance(value, Mapping)
+        merged[name] = _merged(merged[name], value) if both else value
+    return present(merged)
+
+
+def present(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
