@@ -58,7 +58,7 @@ class SchemaValidator:
             self.schema: dict[str, Any] = json.loads(json.dumps(schema, allow_nan=False))
         except (TypeError, ValueError) as error:
             raise UsageError(f"{what} is not JSON: {error}. Name types as strings, like 'string'.") from None
-        dialect = jsonschema.Draft202012Validator
+        dialect: Any = jsonschema.Draft202012Validator
         if isinstance(schema.get("$schema"), str):
             dialect = jsonschema.validators.validator_for(schema, dialect)
         try:

@@ -1,0 +1,86 @@
+"""Events on their way from a run's driver to its one reader."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from midstream._core.events import Event, GadgetProgressEvent
+
+# A reader that is this far behind slows the model's stream.
+_BACKLOG_EVENTS = 4_096
+# Progress cannot be slowed, since gadgets report it without waiting. Past this it is dropped.
+_BACKLOG_PROGRESS_CHARACTERS = 4_000_000
+_CHARACTERS_PER_EVENT = 200
+
+
+class Feed:
+    def __init__(self, observers: Sequence[Callable[[Event], object]], fail: Callable[[Exception], None]) -> None:
+        self.events: list[Event] = []
+        self.wanted = True  # a reader is there, or may still come
+        self.closed = False
+        self._observers = observers
+        self._fail = fail
+        self._in_step = False
+        self._progress = 0
+        self._arrival: asyncio.Future[None] | None = None
+        self._catching_up: asyncio.Future[None] | None = None
+
+    def put(self, event: Event) -> None:
+        if self.wanted:
+            self.events.append(event)
+            if self._arrival is not None:
+                _wake(self._arrival)
+                self._arrival = None
+        for observe in self._observers:
+            try:
+                observe(event)
+            except Exception as error:
+                self._fail(error)
+
+    def put_progress(self, event: GadgetProgressEvent) -> None:
+        if not self.closed and self._progress < _BACKLOG_PROGRESS_CHARACTERS:
+            self._progress += self.wanted * (len(event.message) + _CHARACTERS_PER_EVENT)
+            self.put(event)
+
+    def close(self) -> None:
+        self.closed = True
+        _wake(self._arrival)
+
+    @property
+    def backed_up(self) -> bool:
+        return len(self.events) > _BACKLOG_EVENTS
+
+    async def reader_caught_up(self) -> None:
+        """Wait for the reader to handle every event. Between steps, that makes leaving a loop exact."""
+        if self.backed_up or (self._in_step and self._arrival is None):
+            self._catching_up = asyncio.get_running_loop().create_future()
+            await self._catching_up
+
+    def attach_reader(self) -> None:
+        self._in_step = True
+
+    def take(self) -> list[Event]:
+        events, self.events, self._progress = self.events, [], 0
+        return events
+
+    def arrival(self) -> asyncio.Future[None]:
+        """For a reader that has handled all: done when there is more, or the feed closes."""
+        _wake(self._catching_up)
+        self._arrival = asyncio.get_running_loop().create_future()
+        return self._arrival
+
+    def outpace_reader(self) -> None:
+        """Go on from step to step without waiting for the reader."""
+        self._in_step = False
+        _wake(self._catching_up)
+
+    def drop_reader(self) -> None:
+        self.wanted = False
+        self.take()
+        self.outpace_reader()
+
+
+def _wake(waiter: asyncio.Future[None] | None) -> None:
+    if waiter is not None and not waiter.done():
+        waiter.set_result(None)

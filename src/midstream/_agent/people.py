@@ -1,0 +1,107 @@
+"""Questions and approvals: who is asked, and how each answer finds its asker."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Literal, TypeAlias
+
+from midstream._agent.feed import Feed
+from midstream._core.errors import UsageError
+from midstream._core.events import OpenRequest
+from midstream._core.messages import GadgetCall
+from midstream._gadget.invocation import call_unblocked
+
+Approver: TypeAlias = Callable[[GadgetCall], bool | str | None | Awaitable[bool | str | None]]
+Answerer: TypeAlias = Callable[[str], str | None | Awaitable[str | None]]
+
+# To a question, text. To an approval, True, or else False or the reason for denying. None: nobody answered.
+Answer: TypeAlias = bool | str | None
+Relay: TypeAlias = Callable[[OpenRequest], Awaitable[Answer]]
+
+
+class Desk:
+    """Sends a request to the agent's callback, else to the parent run, else to the reader of the events."""
+
+    def __init__(
+        self,
+        feed: Feed,
+        approve: Approver | None,
+        ask_human: Answerer | None,
+        parent: Relay | None,
+        fail: Callable[[Exception], None],
+    ) -> None:
+        self.open: dict[str, tuple[OpenRequest, asyncio.Future[Answer]]] = {}
+        self._feed = feed
+        self._approve = approve
+        self._ask_human = ask_human
+        self._parent = parent
+        self._fail = fail
+
+    async def ask(self, request: OpenRequest) -> Answer:
+        if responder := self._responder(request):
+            self._feed.put(request)
+            try:
+                return _checked(request, await responder())
+            except Exception as error:
+                self._fail(error)
+                return None
+        answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self.open[request.invocation_id] = request, answer
+        self._feed.put(request)
+        if not self._feed.wanted:
+            self.pass_over(request)
+        try:
+            return await answer
+        finally:
+            self.open.pop(request.invocation_id, None)
+
+    def answer(self, invocation_id: str, kind: Literal["question", "approval"], answer: Answer) -> None:
+        """May be called from any thread."""
+        entry = self.open.get(invocation_id)
+        if entry is None:
+            raise UsageError(
+                f"No {kind} with the id {invocation_id!r} is open to the reader. Answer each once, before "
+                "taking the next event, and only if the agent has no callback for it. Answer a paused run "
+                "with agent.run(history=..., answers=...)."
+            )
+        is_approval = entry[0].type == "approval_required"
+        if is_approval != (kind == "approval"):
+            way = "run.approve or run.deny" if is_approval else "run.answer"
+            raise UsageError(f"The request {invocation_id!r} is no {kind}. Use {way}.")
+        self._resolve(entry[0], _checked(entry[0], answer))
+
+    def is_open(self, request: object) -> bool:
+        entry = self.open.get(getattr(request, "invocation_id", ""))
+        return entry is not None and entry[0] is request
+
+    def pass_over(self, event: object) -> None:
+        """The reader has moved on from `event`. If that is an open request, nobody will answer it."""
+        if self.is_open(event):
+            self._resolve(event, None)  # type: ignore[arg-type]
+
+    def pass_over_all(self) -> None:
+        for request, _ in list(self.open.values()):
+            self._resolve(request, None)
+
+    def _resolve(self, request: OpenRequest, answer: Answer) -> None:
+        if entry := self.open.pop(request.invocation_id, None):
+            future = entry[1]
+            future.get_loop().call_soon_threadsafe(lambda: future.done() or future.set_result(answer))
+
+    def _responder(self, request: OpenRequest) -> Callable[[], Awaitable[object]] | None:
+        if request.type == "approval_required" and self._approve:
+            return partial(call_unblocked, self._approve, request.call)
+        if request.type == "human_input_required" and self._ask_human:
+            return partial(call_unblocked, self._ask_human, request.question)
+        return partial(self._parent, request) if self._parent else None
+
+
+def _checked(request: OpenRequest, answer: object) -> Answer:
+    if answer is None or isinstance(answer, str):
+        return answer
+    if request.type == "approval_required" and isinstance(answer, bool):
+        return answer
+    wanted = "True, False or a reason to deny" if request.type == "approval_required" else "a string"
+    raise UsageError(f"The answer for {request.invocation_id!r} must be {wanted}; got {answer!r}.")
