@@ -217,7 +217,8 @@ class Decoder(wire.Decoder):
                 if choice.get("finish_reason"):
                     self._finish(choice)
             elif event is DONE:
-                self.stop = self.stop or Stop("refusal" if self._refused else "done")
+                if self.stop is None:
+                    self._finish({"finish_reason": ""})
                 self.over = True
                 return
             elif event.get("object") == "error":

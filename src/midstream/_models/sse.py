@@ -1,5 +1,6 @@
 """Server-sent events whose data is JSON, read from bytes that may be split anywhere."""
 
+import contextlib
 import re
 
 from pydantic_core import from_json
@@ -55,10 +56,10 @@ class EventReader:
 
     def close(self, events: list[Json]) -> None:
         """The body has ended. A last event counts without its newline, but only if it is whole."""
-        try:
+        if any(field.startswith(self._line) for field in (b"data:", *_FIELDS)):
+            self._line.clear()
+        with contextlib.suppress(ModelError):
             self.feed(b"\n\n", events)
-        except ModelError:
-            return
 
     def _whole_lines(self, data: bytes) -> bytes:
         if self._after_return:

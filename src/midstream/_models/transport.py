@@ -72,6 +72,7 @@ class HttpModel:
         watchdog = _Watchdog(content, self._idle_timeout)
         failure: ModelError | None = None
         lost: ModelError | None = None
+        spoke = False
         try:
             while True:
                 watchdog.waiting_since = monotonic()
@@ -93,17 +94,15 @@ class HttpModel:
                     failure = error
                 except (AttributeError, LookupError, TypeError, ValueError) as error:
                     failure = ModelError(f"An event is not in the form that this API uses: {error!r}.")
+                if events:
+                    spoke = True
                 if deltas:
                     yield deltas
                 if failure or decoder.over or not data:
                     break
-            if (
-                reader.stray
-                and not (failure or decoder.over)
-                and (not decoder.stop or b'"error"' in reader.stray)
-            ):
-                failure = refused(response.status, response.headers, bytes(reader.stray[:_MAX_ERROR_BYTES]))
-            if not (failure or decoder.stop):
+            if not failure and not decoder.over:
+                failure = _stray_failure(response, reader.stray, spoke)
+            if not failure and not decoder.stop:
                 failure = lost or _cut(content)
             deltas = decoder.remainder()
             if decoder.stop and not failure:
@@ -225,6 +224,15 @@ def _lost(error: Exception) -> ModelError:
     if isinstance(error, ModelError):
         return error
     return StreamInterrupted(f"The connection was lost in mid-reply ({type(error).__name__}).")
+
+
+def _stray_failure(response: ClientResponse, stray: bytearray, spoke: bool) -> ModelError | None:
+    """What is not an event is the whole answer if no event came. After events, it may be a bare error."""
+    if not stray or (spoke and b'"error"' not in stray):
+        return None
+    failure = refused(response.status, response.headers, bytes(stray[:_MAX_ERROR_BYTES]))
+    unreadable = failure.status == response.status
+    return _cut(response.content) if spoke and unreadable else failure
 
 
 def _cut(content: StreamReader) -> ModelError:

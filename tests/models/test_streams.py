@@ -1,0 +1,150 @@
+"""Streams that no recording shows. These are written by hand, from the SDKs' types and the vendors' docs."""
+
+import json
+
+import pytest
+from models.harness import answer
+from support.server import WIRES, Call, Cut, Drop, Finish, RawReply, Stall, Thinking, Tokens
+from support.wires import sse
+
+from midstream._core import errors
+from midstream._core.usage import Usage
+
+DONE = b"data: [DONE]\n\n"
+
+
+def chunk(**delta):
+    return sse({"choices": [{"delta": delta}]})
+
+
+def fragment(arguments, name=None, **fields):
+    return {"function": {"name": name, "arguments": arguments}, **fields}
+
+
+@pytest.mark.parametrize("wire", WIRES)
+@pytest.mark.parametrize("ending", ["done", "length", "refusal"])
+async def test_endings_and_usage_mean_the_same_on_every_wire(wire, ending):
+    reply = await answer(
+        wire, [Thinking("Hm."), "Hi", Tokens(100, 20, cached=60, reasoning=7), Finish(ending)]
+    )
+    assert (reply.thinking, reply.text, reply.stop) == ("Hm.", "Hi", ending)
+    assert reply.usage == Usage(100, 20, cached_input_tokens=60, reasoning_tokens=7)
+
+
+@pytest.mark.parametrize(
+    ("wire", "ending"),
+    [("chat", "error"), ("anthropic", "schema_enforcement_failed"), ("gemini", "MALFORMED_FUNCTION_CALL")],
+)
+async def test_an_ending_that_leaves_no_answer_is_retryable(wire, ending):
+    reply = await answer(wire, ["Hi", Finish(ending)])
+    assert (reply.text, reply.stop, reply.error.retryable) == ("Hi", None, True)
+
+
+async def test_a_paused_turn_asks_to_continue_and_a_blocked_prompt_is_a_refusal():
+    assert (await answer("anthropic", ["Hi", Finish("pause_turn")])).stop == "continue"
+    assert (
+        await answer("gemini", RawReply(sse({"promptFeedback": {"blockReason": "OTHER"}})))
+    ).stop == "refusal"
+
+
+@pytest.mark.parametrize("wire", WIRES)
+@pytest.mark.parametrize("fault", [Drop(), Stall()])
+async def test_a_connection_lost_after_the_ending_is_no_error(wire, fault):
+    reply = await answer(wire, ["Hi", Finish(), fault], idle_timeout=0.2)
+    assert (reply.text, reply.stop, reply.error) == ("Hi", "done", None)
+
+
+async def test_geminis_stop_is_withdrawn_when_more_follows():
+    reply = await answer("gemini", ["One", Finish(), "Two", Cut()])
+    assert (reply.text, reply.stop, type(reply.error)) == ("OneTwo", None, errors.StreamInterrupted)
+
+
+@pytest.mark.parametrize("wire", ["responses", "anthropic"])
+async def test_an_empty_call_is_closed_only_once_later_content_proves_it_whole(wire):
+    reply = await answer(wire, [Call("first"), Call("second"), Finish("length")])
+    assert [arguments for _, _, arguments in reply.calls] == ["{}", ""]
+
+
+A, B = '{"a":1}', '{"a":2}'
+
+
+@pytest.mark.parametrize(
+    "fragments",
+    [
+        pytest.param(
+            [
+                fragment("", "f", index=0),
+                fragment("", "f", index=1),
+                fragment(B, index=1),
+                fragment(A, index=0),
+            ],
+            id="interleaved",
+        ),
+        pytest.param([fragment(A, "f", index=0, id="x"), fragment(B, "f", index=0, id="y")], id="one index"),
+        pytest.param([fragment(A, "f"), fragment(B, "f")], id="no index and no id"),
+        pytest.param(
+            [fragment("", "f", id="x"), fragment(A), fragment("", "f", id="x"), fragment(B)], id="one id"
+        ),
+        pytest.param(
+            [fragment(A[:3], "f", index=0), fragment(A[3:], "f", index=0), fragment(B, "f", index=7)],
+            id="name repeated",
+        ),
+        pytest.param(
+            [fragment(A, "f", index=0, id="x"), fragment(A, "f", index=0, id="x"), fragment(B, "f", index=1)],
+            id="call repeated",
+        ),
+        pytest.param(
+            [fragment(A, index=0), fragment("", "f", index=0), fragment({"a": 2}, "f", index=1)],
+            id="late name, object arguments",
+        ),
+    ],
+)
+async def test_calls_stay_apart_however_a_host_numbers_them(fragments):
+    reply = await answer("chat", RawReply([*(chunk(tool_calls=[one]) for one in fragments), DONE]))
+    assert [call[1:] for call in reply.calls] == [("f", A), ("f", B)]
+
+
+HELLO = b'{"choices": [{"delta": {"content": "Hello"}}]}'
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"\xef\xbb\xbfdata:" + HELLO + b"\r\rdata:[DONE]",
+        b"data: " + HELLO + b"\n" + DONE,
+        b'data: {"choices":\r\ndata: [{"delta": {"content": "Hello"}}]}\r\n\r\n' + DONE,
+        b": hi\nid: 1\nretry: 5\nnew: field\n\ndata:\n\ndata: ping\n\ndata: {}\n\ndata: "
+        + HELLO
+        + b"\n\n"
+        + DONE,
+    ],
+    ids=["BOM and CR", "no blank line", "data on two lines", "unknown fields and events"],
+)
+async def test_every_way_to_frame_events_is_read(body):
+    for pieces in (body, [bytes([byte]) for byte in body]):
+        reply = await answer("chat", RawReply(pieces))
+        assert (reply.text, reply.stop) == ("Hello", "done")
+
+
+async def test_a_character_split_between_two_events_is_joined():
+    halves = [
+        b"data: %b\n\n" % json.dumps({"choices": [{"delta": {"content": half}}]}).encode()
+        for half in ("a\ud83d", "\ude00b", "\udc00")
+    ]
+    assert (await answer("chat", RawReply([*halves, DONE]))).text == "a\U0001f600b\ufffd"
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        b'{\n  "error": {\n    "code": 503,\n    "message": "Too busy"\n  }\n}\n',
+        b'event: error\ndata: {"message": "Too busy"}\n\n',
+        b"event: error\ndata: Too busy\n\n",
+        b'error: {"code": 500, "message": "Too busy"}\n\n',
+    ],
+)
+@pytest.mark.parametrize("wire", WIRES)
+async def test_an_error_in_any_form_ends_the_stream_after_what_came_before(wire, failure):
+    reply = await answer(wire, ["Hi", failure, Cut()])
+    assert (reply.text, type(reply.error)) == ("Hi", errors.OverloadedError)
+    assert "Too busy" in str(reply.error)
