@@ -38,7 +38,7 @@ def _fields(kind):
 
 
 def _misfit(value, kind, path):
-    """Pydantic checks an `Iterable` only as it is read, and lets unknown keys pass, so this walks the types."""
+    """Pydantic checks an `Iterable` only as it is read and lets unknown keys pass, so walk the types."""
     origin, arguments = get_origin(kind), get_args(kind)
     if kind in (Any, object):
         return None

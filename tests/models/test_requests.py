@@ -262,6 +262,6 @@ def test_what_a_strict_mode_cannot_express_is_not_enforced(kind, expressible):
 
 def test_tool_schemas_get_a_plain_root_and_keep_fields_named_like_keywords():
     fields = {"default": {"type": "array"}, "const": {"type": "string"}}
-    adapted = schemas.gemini_schema(schemas.tool_schema({"anyOf": [{"properties": fields}]}))
+    adapted = schemas.gemini_tool_schema({"anyOf": [{"properties": fields}]})
     assert (adapted["type"], "anyOf" in adapted) == ("object", False)
     assert adapted["properties"] == {"default": {"type": "array", "items": {}}, "const": {"type": "string"}}

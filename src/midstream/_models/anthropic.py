@@ -1,33 +1,25 @@
 """Anthropic's Messages wire."""
 
-from __future__ import annotations
-
 import re
-from functools import lru_cache
 
 from pydantic_core import from_json, to_json
 
 from midstream._core.messages import GadgetCall, GadgetResult, Image, Message, Part, ProviderData, Text
-from midstream._core.model import CallDelta, Delta, GadgetSpec, Request, Stop, ThinkingDelta
+from midstream._core.model import CallDelta, Delta, Request, Stop, ThinkingDelta
 from midstream._core.usage import Usage
 from midstream._models import wire
 from midstream._models.failures import no_answer, reported
-from midstream._models.schemas import anthropic_output, tool_schema
-from midstream._models.wire import Json, Target
+from midstream._models.schemas import Json, anthropic_output
+from midstream._models.wire import Target
 
 _CACHE = {"type": "ephemeral"}
 _THINKING = ("thinking", "redacted_thinking")
-_STOPS = {
-    "max_tokens": Stop("length", "max_tokens"),
-    "model_context_window_exceeded": Stop("length", "model_context_window_exceeded"),
-    "refusal": Stop("refusal", "refusal"),
-    "pause_turn": Stop("continue", "pause_turn"),
-}
+_STOPS = {word: Stop("length", word) for word in ("max_tokens", "model_context_window_exceeded")}
+_STOPS |= {"refusal": Stop("refusal", "refusal"), "pause_turn": Stop("continue", "pause_turn")}
 
 
 def encode(request: Request, target: Target) -> bytes:
     version = _version(target.model)
-    gadgets = wire.native_gadgets(request)
     schema = wire.enforceable_schema(request, beside_tools=True) if version >= (4, 5) else None
     schema = schema and anthropic_output(schema)
     thinking, effort = _thinking(request, version)
@@ -35,37 +27,22 @@ def encode(request: Request, target: Target) -> bytes:
     fixed_sampling = version >= (4, 7) and "haiku" not in target.model and "claude" in target.model
     output = wire.present({"effort": effort, "format": schema and {"type": "json_schema", "schema": schema}})
     room = 32_000 if version >= (3, 7) else 4_096
+    # The first mark lets runs share the tools and the system prompt; the second follows the history.
+    system = [{"type": "text", "text": request.system, "cache_control": _CACHE}]
     settings = {
         "model": target.model,
         "stream": True,
         "max_tokens": request.max_tokens or max(room, (thinking or {}).get("budget_tokens", 0) + 4_096),
-        # The first mark lets runs share the tools and the system prompt; the second follows the history.
-        "system": [{"type": "text", "text": request.system, "cache_control": _CACHE}]
-        if request.system.strip()
-        else None,
+        "system": system if request.system.strip() else None,
         "cache_control": _CACHE,
         "temperature": wire.temperature(request, refused=thinks or fixed_sampling),
         "thinking": thinking,
         "output_config": output or None,
-        "tool_choice": {"type": "none"} if gadgets and not request.allow_calls else None,
+        "tool_choice": {"type": "none"} if wire.calls_are_off(request) else None,
     }
-
-    def blocks(message: Message) -> list[Json]:
-        return _blocks(message, target.origin)
-
-    turns = [
-        (
-            b"assistant" if message.role == "assistant" else b"user",
-            wire.encoded(message, target.origin, blocks),
-        )
-        for message in request.messages
-    ]
-    return wire.body(
-        settings,
-        request.provider_options,
-        tools=[_tool(gadget) for gadget in gadgets],
-        messages=wire.alternating(turns, b"content"),
-    )
+    tools = [wire.declaration(gadget, "input_schema") for gadget in wire.native_gadgets(request)]
+    history = wire.alternating(wire.encoded(request, target, _blocks), b"assistant", b"content")
+    return wire.body(settings, request.provider_options, tools=tools, messages=history)
 
 
 def _version(model: str) -> tuple[int, int]:
@@ -89,15 +66,8 @@ def _thinking(request: Request, version: tuple[int, int]) -> tuple[Json | None, 
     return {"type": "enabled", "budget_tokens": max(tokens, 1024)}, None
 
 
-@lru_cache(maxsize=1024)
-def _tool(gadget: GadgetSpec) -> bytes:
-    return to_json(
-        {"name": gadget.name, "description": gadget.description, "input_schema": tool_schema(gadget.schema)}
-    )
-
-
-def _blocks(message: Message, origin: str) -> list[Json]:
-    blocks = [block for part in wire.own_parts(message, origin) if (block := _block(part))]
+def _blocks(message: Message, target: Target) -> list[Json]:
+    blocks = [block for part in wire.own_parts(message, target.origin) if (block := _block(part))]
     while blocks and blocks[-1].get("type") in _THINKING:
         blocks.pop()
     return blocks
@@ -112,13 +82,8 @@ def _block(part: Part) -> Json | None:
             return {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}
         case Image(url):
             return {"type": "image", "source": {"type": "url", "url": url}}
-        case GadgetCall(name, parameters, id):
-            return {
-                "type": "tool_use",
-                "id": wire.call_id(id),
-                "name": wire.call_name(name),
-                "input": parameters,
-            }
+        case GadgetCall(name, input, id):
+            return {"type": "tool_use", "id": wire.call_id(id), "name": wire.call_name(name), "input": input}
         case GadgetResult(invocation_id=id, status=status):
             content = part.text or (None if status == "ok" else status)
             result = {"tool_use_id": wire.call_id(id), "content": content, "is_error": status != "ok"}
@@ -133,9 +98,7 @@ class Decoder(wire.Decoder):
     def __init__(self, origin: str) -> None:
         super().__init__(origin)
         self._calls: dict[int, int] = {}
-        self._count = 0
         self._without_arguments: set[int] = set()
-        self._empty_call: int | None = None
         self._kept: dict[int, tuple[Json, dict[str, list[str]]]] = {}
         self._usage: Json = {}
         self._reason = ""
@@ -168,18 +131,15 @@ class Decoder(wire.Decoder):
                 raise reported(event)
 
     def _begin(self, index: int, block: Json, out: list[Delta]) -> None:
-        if self._empty_call is not None:
-            out.append(CallDelta(self._empty_call, "{}"))
-            self._empty_call = None
+        self._close_empty_call(out)
         if block.get("type") == "text":
             out += [block["text"]] if block.get("text") else []
         elif block.get("type") == "tool_use":
             arguments = to_json(block["input"]).decode() if block.get("input") else ""
-            out.append(CallDelta(self._count, arguments, block["name"], block.get("id") or ""))
+            call = self._open_call(block["name"], block.get("id"), arguments, out)
             if not arguments:
-                self._calls[index] = self._count
+                self._calls[index] = call
                 self._without_arguments.add(index)
-            self._count += 1
         else:
             self._kept[index] = block, {}
             out += [ThinkingDelta(block["thinking"])] if block.get("thinking") else []

@@ -1,7 +1,5 @@
 """From a model's name to a model: aliases, prefixes, keys and base URLs."""
 
-from __future__ import annotations
-
 import os
 import re
 from functools import lru_cache
@@ -32,7 +30,6 @@ _WIRE_OF_PREFIX = {"openai-chat": "chat", "openai-responses": "responses"}
 _PREFIXES = [*HOSTS, *_WIRE_OF_PREFIX, "local"]
 _PROVIDER_OF_FAMILY = {"claude": "anthropic", "gpt": "openai", "gemini": "gemini"}
 _ENDPOINT = re.compile(r"(/chat/completions|/responses|/messages)?/*$")
-_MODELS_KEPT = 64
 _PADDING = " \t\r\n\ufeff"
 
 
@@ -43,7 +40,7 @@ def providers_with_keys() -> dict[str, bool]:
 
 def default_model() -> str:
     """The model to use when none is named."""
-    if named := os.environ.get("MIDSTREAM_MODEL", "").strip(_PADDING):
+    if named := _setting("MIDSTREAM_MODEL"):
         return named
     for provider, alias in _DEFAULTS.items():
         if _key_from_environment(provider)[0]:
@@ -64,15 +61,11 @@ class Access:
         self._base_url = _parsed_url(base_url, "base_url") if base_url else None
         self._key = _checked_key(api_key, "api_key") if api_key else ""
         self._idle_timeout = idle_timeout
-        self._models: dict[object, HttpModel] = {}
-        self._key_owner = next(
-            (
-                name
-                for name, host in HOSTS.items()
-                if host.key_prefix and self._key.startswith(host.key_prefix)
-            ),
-            None,
+        self._kept_model = lru_cache(maxsize=64)(HttpModel)
+        owners = (
+            host for host in HOSTS.values() if host.key_prefix and self._key.startswith(host.key_prefix)
         )
+        self._key_owner = next((host.name for host in owners), None)
 
     def model(self, name: str | None) -> Model:
         prefix, model = _split(self._default() if name is None else name)
@@ -81,12 +74,11 @@ class Access:
 
             return local_model(model or None)
         host = HOSTS["openai" if prefix in _WIRE_OF_PREFIX else prefix]
-        base_url = self._base_url or _parsed_url(
-            os.environ.get(host.url_variable, "").strip(_PADDING) or host.base_url, host.url_variable
-        )
+        variable = "GOOGLE_GEMINI_BASE_URL" if host.name == "gemini" else f"{host.name.upper()}_BASE_URL"
+        base_url = self._base_url or _parsed_url(_setting(variable) or host.base_url, variable)
         key, source = self._credentials(host)
         official = base_url.hostname == urlsplit(host.base_url).hostname
-        if official and host.needs_key and not key:
+        if official and not key and host.name != "ollama":
             variables = " or ".join(PROVIDER_KEY_VARIABLES[host.name])
             taken = f" The client's api_key is for {self._key_owner}." if self._key else ""
             raise AuthenticationError(
@@ -96,19 +88,14 @@ class Access:
         wire = _WIRE_OF_PREFIX.get(prefix) or ("chat" if prefix == "openai" and not official else host.wire)
         origin = f"{wire}:{host.name}" if official else f"{wire}:{host.name}@{base_url.hostname}"
         target = Target(model, host, official, origin)
-        identity = (target, base_url, key, source)
-        if (known := self._models.get(identity)) is None:
-            if len(self._models) >= _MODELS_KEPT:
-                self._models.clear()
-            headers = _WIRES[wire].headers(key)
-            if source == "ANTHROPIC_AUTH_TOKEN":
-                headers = _WIRES[wire].headers("") | bearer(key)
-            known = HttpModel(_WIRES[wire], target, base_url, key, headers, self._idle_timeout)
-            self._models[identity] = known
-        return known
+        headers = _WIRES[wire].headers(key)
+        if source == "ANTHROPIC_AUTH_TOKEN":
+            headers = _WIRES[wire].headers("") | bearer(key)
+        # A model is kept for what it learns: its proxy, and whether its base URL lacks the version.
+        return self._kept_model(_WIRES[wire], target, base_url, key, (*headers.items(),), self._idle_timeout)
 
     def _default(self) -> str:
-        if self._key_owner in _DEFAULTS and not os.environ.get("MIDSTREAM_MODEL"):
+        if self._key_owner in _DEFAULTS and not _setting("MIDSTREAM_MODEL"):
             return _DEFAULTS[self._key_owner]
         return default_model()
 
@@ -144,9 +131,13 @@ def _split(name: str) -> tuple[str, str]:
     )
 
 
+def _setting(variable: str) -> str:
+    return os.environ.get(variable, "").strip(_PADDING)
+
+
 def _key_from_environment(provider: str) -> tuple[str, str]:
     for variable in PROVIDER_KEY_VARIABLES[provider]:
-        if key := os.environ.get(variable, "").strip(_PADDING):
+        if key := _setting(variable):
             return key, variable
     return "", ""
 

@@ -1,24 +1,20 @@
 """The Chat Completions wire: OpenAI's older API, and the one that most other hosts speak."""
 
-from __future__ import annotations
-
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 from pydantic_core import to_json
 
 from midstream._core.messages import GadgetCall, Image, Message, ProviderData, Text
-from midstream._core.model import CallDelta, Delta, GadgetSpec, Request, Stop, ThinkingDelta
-from midstream._core.usage import Usage
+from midstream._core.model import CallDelta, Delta, Request, Stop, ThinkingDelta
 from midstream._models import wire
 from midstream._models.failures import no_answer, reported
-from midstream._models.openai_models import accepted_temperature, generation, output_format
-from midstream._models.schemas import tool_schema
+from midstream._models.openai_models import accepted_temperature, function, generation, output_format, usage
+from midstream._models.schemas import Json
 from midstream._models.sse import DONE
-from midstream._models.wire import Json, Target
+from midstream._models.wire import Target
 from midstream._parsing.json_values import JsonEnd
 
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
@@ -37,7 +33,7 @@ def encode(request: Request, target: Target) -> bytes:
         "stream_options": None if host == "mistral" else {"include_usage": True},
         "max_completion_tokens" if generation(target) else "max_tokens": request.max_tokens,
         "temperature": accepted_temperature(request, target),
-        "tool_choice": "none" if gadgets and not request.allow_calls else None,
+        "tool_choice": "none" if wire.calls_are_off(request) else None,
         "response_format": schema and {"type": "json_schema", "json_schema": schema},
     }
     if request.reasoning is None:
@@ -51,44 +47,26 @@ def encode(request: Request, target: Target) -> bytes:
     else:
         settings["reasoning"] = {"effort": wire.effort(request.reasoning)}
     system = [to_json({"role": "system", "content": request.system})] if request.system else []
-    return wire.body(
-        settings,
-        request.provider_options,
-        tools=[_tool(gadget) for gadget in gadgets],
-        messages=system + _history(request.messages, target),
-    )
+    tools = [b'{"type":"function","function":%b}' % wire.declaration(one, "parameters") for one in gadgets]
+    history = system + _history(request, target)
+    return wire.body(settings, request.provider_options, tools=tools, messages=history)
 
 
-@lru_cache(maxsize=1024)
-def _tool(gadget: GadgetSpec) -> bytes:
-    function = {
-        "name": gadget.name,
-        "description": gadget.description,
-        "parameters": tool_schema(gadget.schema),
-    }
-    return to_json({"type": "function", "function": function})
-
-
-def _history(messages: Iterable[Message], target: Target) -> list[bytes]:
+def _history(request: Request, target: Target) -> list[bytes]:
     """Many chat templates insist that roles alternate, so neighbours of one role are joined."""
-
-    def items(message: Message) -> list[Json]:
-        return _items(message, target)
-
     turns: list[bytes] = []
-    last = Message("system", ())
-    for message in messages:
-        if not (turn := wire.encoded(message, target.origin, items)):
-            continue
-        if message.role == last.role:
-            gap = (Text("\n\n"),) if message.role == "assistant" and message.text else ()
-            message = Message(message.role, last.parts + gap + message.parts)
-            turns[-1] = wire.encoded(message, target.origin, items)
-        elif message.role == "user" and last.role == "gadget" and target.host.name == "mistral":
-            turns += [b'{"role":"assistant","content":"OK"}', turn]
-        else:
-            turns.append(turn)
-        last = message
+    last_role = None
+    for role, group in groupby(wire.encoded(request, target, _items), lambda turn: turn[0].role):
+        (first, turn), *rest = group
+        if rest:
+            parts = list(first.parts)
+            for message, _ in rest:
+                parts += (Text("\n\n"), *message.parts) if role == "assistant" else message.parts
+            turn = to_json(_items(Message(role, tuple(parts)), target))[1:-1]
+        if (last_role, role, target.host.name) == ("gadget", "user", "mistral"):
+            turns.append(b'{"role":"assistant","content":"OK"}')
+        turns.append(turn)
+        last_role = role
     return turns
 
 
@@ -122,13 +100,8 @@ def _assistant(message: Message, target: Target) -> list[Json]:
         elif isinstance(part, ProviderData):
             reasoning.append(part.data)
         elif isinstance(part, GadgetCall):
-            function = {
-                "name": wire.call_name(part.gadget_name),
-                "arguments": to_json(part.parameters).decode(),
-            }
-            calls.append(
-                {"id": _id(part.invocation_id, target), "type": "function", "function": function, **extra}
-            )
+            id = _id(part.invocation_id, target)
+            calls.append({"id": id, "type": "function", "function": function(part), **extra})
             extra = {}
     if not calls and not message.text.strip():
         return []
@@ -193,15 +166,14 @@ class Decoder(wire.Decoder):
         super().__init__(origin)
         self._calls: dict[object, _Call] = {}
         self._latest: object = None
-        self._count = 0
         self._reasoning: list[Json] = []
         self._refused = False
         self._usage: Json | None = None
 
     def feed(self, events: list[Json], out: list[Delta]) -> None:
         for event in events:
-            if "usage" in event or "x_groq" in event:
-                self._usage = event.get("usage") or (event.get("x_groq") or {}).get("usage") or self._usage
+            if counts := event.get("usage") or ("x_groq" in event and (event["x_groq"] or {}).get("usage")):
+                self._usage = counts
             if event.get("error"):
                 raise reported(event)
             if choices := event.get("choices"):
@@ -228,7 +200,7 @@ class Decoder(wire.Decoder):
         out: list[Delta] = []
         self._keep_reasoning(out)
         if self._usage:
-            out.append(_usage(self._usage))
+            out.append(usage(self._usage, "prompt", "completion"))
         return out
 
     def _delta(self, delta: Json, out: list[Delta]) -> None:
@@ -259,9 +231,9 @@ class Decoder(wire.Decoder):
 
     def _fragment(self, fragment: Json, out: list[Delta]) -> None:
         """Hosts omit or reuse the index and the id, and repeat the name or the whole call."""
-        function = fragment.get("function") or {}
-        name, id = function.get("name") or "", str(fragment.get("id") or "")
-        arguments = function.get("arguments")
+        fields = fragment.get("function") or {}
+        name, id = fields.get("name") or "", str(fragment.get("id") or "")
+        arguments = fields.get("arguments")
         if not isinstance(arguments, str):
             arguments = "" if arguments is None else to_json(arguments).decode()
         slot = fragment.get("index")
@@ -320,18 +292,6 @@ def _content_parts(parts: list[Json]) -> list[Delta]:
                 thinking = "".join(piece.get("text") or "" for piece in thinking)
             out += [ThinkingDelta(thinking)] if thinking else []
     return out
-
-
-def _usage(usage: Json) -> Usage:
-    prompt, completion = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
-    cache = usage.get("prompt_tokens_details") or {}
-    reasoning = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
-    if usage.get("total_tokens") == prompt + completion + reasoning:
-        # Some hosts count reasoning beside the completion, not in it.
-        completion += reasoning
-    return Usage(
-        prompt, completion, cache.get("cached_tokens") or 0, cache.get("cache_write_tokens") or 0, reasoning
-    )
 
 
 WIRE = wire.Wire(lambda base, model: f"{base}/chat/completions", wire.bearer, encode, Decoder)

@@ -17,25 +17,20 @@ from midstream._core.errors import (
     QuotaError,
     RateLimitError,
 )
-from midstream._models.wire import Json
+from midstream._models.schemas import Json
 
 # An error inside a stream has no HTTP status, so its type stands for one.
-_STATUS_OF_CODE = {
-    "invalid_request_error": 400,
-    "invalid_prompt": 400,
-    "invalid_image": 400,
-    "context_length_exceeded": 400,
-    "invalid_argument": 400,
-    "authentication_error": 401,
-    "invalid_api_key": 401,
-    "permission_error": 403,
-    "not_found_error": 404,
-    "model_not_found": 404,
-    "request_too_large": 413,
-    "rate_limit_error": 429,
-    "rate_limit_exceeded": 429,
-    "too_many_requests": 429,
-    "resource_exhausted": 429,
+_CODES = {
+    400: {
+        "invalid_request_error",
+        "invalid_prompt",
+        "invalid_image",
+        "invalid_argument",
+        "request_too_large",
+    },
+    401: {"authentication_error", "invalid_api_key", "permission_error"},
+    404: {"not_found_error", "model_not_found"},
+    429: {"rate_limit_error", "rate_limit_exceeded", "too_many_requests", "resource_exhausted"},
 }
 _QUOTA_CODE = re.compile(r"insufficient_quota|billing_|credit_balance|spend_limit|usage_limit|perday")
 _CONTEXT_CODE = re.compile(r"context_length_exceeded|exceed_context_size")
@@ -95,7 +90,7 @@ def reported(payload: Any, status: int | None = None) -> ModelError:
     codes = [str(error.get(field)).lower() for field in ("code", "status_code", "type", "status")]
     details = to_json(error.get("details")).decode()
     stated = status or next((int(code) for code in codes if re.fullmatch(r"[45]\d\d", code)), None)
-    implied = stated or next((_STATUS_OF_CODE[code] for code in codes if code in _STATUS_OF_CODE), 500)
+    implied = stated or next((key for code in codes for key, known in _CODES.items() if code in known), 500)
     kind, advice = _kind(implied, " ".join([*codes, details.lower()]), message)
     delay = re.search(r'"retryDelay":"(\d+(?:\.\d+)?)s"', details)
     return kind(

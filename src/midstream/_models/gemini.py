@@ -1,32 +1,29 @@
 """Gemini's `streamGenerateContent` wire."""
 
-from __future__ import annotations
-
 import re
-from functools import lru_cache
 from urllib.parse import quote
 
 from pydantic_core import to_json
 
 from midstream._core.errors import BadRequestError
 from midstream._core.messages import GadgetCall, GadgetResult, Image, Message, Part, ProviderData, Text
-from midstream._core.model import CallDelta, Delta, GadgetSpec, Request, Stop, ThinkingDelta
+from midstream._core.model import Delta, Request, Stop, ThinkingDelta
 from midstream._core.usage import Usage
 from midstream._models import wire
 from midstream._models.failures import no_answer, reported
-from midstream._models.schemas import gemini_output, gemini_schema, tool_schema
-from midstream._models.wire import Json, Target
+from midstream._models.schemas import Json, gemini_output, gemini_tool_schema
+from midstream._models.wire import Target
 
 _SIGNATURE = "thoughtSignature"
 # Gemini 3 refuses a call that it did not sign, unless this stands in for the signature.
 _FOREIGN_CALL = "skip_thought_signature_validator"
+_BEFORE_3 = re.compile(r"gemini-[12]\.")
 _LEVELS = {"none": "MINIMAL", "max": "XHIGH"}
 _REFUSAL = re.compile(r"SAFETY|RECITATION|BLOCKLIST|PROHIBITED|SPII|LANGUAGE|ESCALATION|PUP_|MODEL_ARMOR")
 
 
 def encode(request: Request, target: Target) -> bytes:
-    early = re.search(r"gemini-[12]\.", target.model) is not None
-    gadgets = wire.native_gadgets(request)
+    early = _BEFORE_3.search(target.model) is not None
     schema = wire.enforceable_schema(request, beside_tools=not early)
     schema = schema and gemini_output(schema)
     config = {
@@ -39,25 +36,13 @@ def encode(request: Request, target: Target) -> bytes:
     settings = {
         "systemInstruction": {"parts": [{"text": request.system}]} if request.system else None,
         "generationConfig": wire.present(config) or None,
-        "toolConfig": {"functionCallingConfig": {"mode": "NONE"}}
-        if gadgets and not request.allow_calls
-        else None,
+        "toolConfig": {"functionCallingConfig": {"mode": "NONE"}} if wire.calls_are_off(request) else None,
     }
-
-    def parts(message: Message) -> list[Json]:
-        return _parts(message, target.origin, sign=not early)
-
-    key = target.origin, early
-    turns = [
-        (b"model" if message.role == "assistant" else b"user", wire.encoded(message, key, parts))
-        for message in request.messages
-    ]
-    return wire.body(
-        settings,
-        request.provider_options,
-        tools=[b'{"functionDeclarations":[%b]}' % b",".join(map(_declaration, gadgets))] if gadgets else [],
-        contents=wire.alternating(turns, b"parts"),
-    )
+    gadgets = wire.native_gadgets(request)
+    functions = [wire.declaration(gadget, "parametersJsonSchema", gemini_tool_schema) for gadget in gadgets]
+    tools = [b'{"functionDeclarations":[%b]}' % b",".join(functions)] if functions else []
+    history = wire.alternating(wire.encoded(request, target, _parts), b"model", b"parts")
+    return wire.body(settings, request.provider_options, tools=tools, contents=history)
 
 
 def _thinking(reasoning: str | int, early: bool) -> Json:
@@ -68,17 +53,12 @@ def _thinking(reasoning: str | int, early: bool) -> Json:
     return config | {"thinkingLevel": _LEVELS.get(effort, effort.upper())}
 
 
-@lru_cache(maxsize=1024)
-def _declaration(gadget: GadgetSpec) -> bytes:
-    schema = gemini_schema(tool_schema(gadget.schema))
-    return to_json({"name": gadget.name, "description": gadget.description, "parametersJsonSchema": schema})
-
-
-def _parts(message: Message, origin: str, *, sign: bool) -> list[Json]:
+def _parts(message: Message, target: Target) -> list[Json]:
     """A signature is kept just before the text or call that it came on, which `signs` names."""
     parts: list[Json] = []
     waiting: Json = {}
-    for part in wire.own_parts(message, origin):
+    sign = not _BEFORE_3.search(target.model)
+    for part in wire.own_parts(message, target.origin):
         if isinstance(part, ProviderData) and "signs" in part.data:
             waiting = part.data
         elif item := _part(part):
@@ -101,19 +81,12 @@ def _part(part: Part) -> Json | None:
         case Image(url):
             suffix = re.search(r"\.(png|gif|webp)(\?|#|$)", url.lower())
             return {"fileData": {"mimeType": f"image/{suffix[1] if suffix else 'jpeg'}", "fileUri": url}}
-        case GadgetCall(name, parameters, id):
-            return {
-                "functionCall": {"id": wire.call_id(id), "name": wire.call_name(name), "args": parameters}
-            }
+        case GadgetCall(name, args, id):
+            return {"functionCall": {"id": wire.call_id(id), "name": wire.call_name(name), "args": args}}
         case GadgetResult(name, _, id, status):
+            call = {"id": wire.call_id(id), "name": wire.call_name(name)}
             response = {"output" if status == "ok" else "error": part.text}
-            return {
-                "functionResponse": {
-                    "id": wire.call_id(id),
-                    "name": wire.call_name(name),
-                    "response": response,
-                }
-            }
+            return {"functionResponse": {**call, "response": response}}
         case ProviderData(data=item):
             return item
 
@@ -121,10 +94,7 @@ def _part(part: Part) -> Json | None:
 class Decoder(wire.Decoder):
     """There is no last event, and more can follow a `STOP`: only the end of the body settles it."""
 
-    def __init__(self, origin: str) -> None:
-        super().__init__(origin)
-        self._count = 0
-        self._usage: Json | None = None
+    _usage: Json | None = None
 
     def feed(self, events: list[Json], out: list[Delta]) -> None:
         for event in events:
@@ -142,10 +112,8 @@ class Decoder(wire.Decoder):
                     else:
                         self._part(part, out)
                 # Code that the server is about to run is never the end.
-                if (reason := candidate.get("finishReason")) and not (
-                    parts and "executableCode" in parts[-1]
-                ):
-                    self._finish(reason, candidate.get("finishMessage"))
+                if candidate.get("finishReason") and not (parts and "executableCode" in parts[-1]):
+                    self._finish(candidate["finishReason"], candidate.get("finishMessage"))
             elif event.get("error"):
                 raise reported(event)
             elif reason := (event.get("promptFeedback") or {}).get("blockReason"):
@@ -156,14 +124,9 @@ class Decoder(wire.Decoder):
             return []
         usage = wire.present(self._usage)
         thoughts = usage.get("thoughtsTokenCount", 0)
-        return [
-            Usage(
-                input_tokens=usage.get("promptTokenCount", 0) + usage.get("toolUsePromptTokenCount", 0),
-                output_tokens=usage.get("candidatesTokenCount", 0) + thoughts,
-                cached_input_tokens=usage.get("cachedContentTokenCount", 0),
-                reasoning_tokens=thoughts,
-            )
-        ]
+        read = usage.get("promptTokenCount", 0) + usage.get("toolUsePromptTokenCount", 0)
+        written = usage.get("candidatesTokenCount", 0) + thoughts
+        return [Usage(read, written, usage.get("cachedContentTokenCount", 0), reasoning_tokens=thoughts)]
 
     def _part(self, part: Json, out: list[Delta]) -> None:
         text, call, signature = part.get("text"), part.get("functionCall"), part.get(_SIGNATURE)
@@ -174,9 +137,7 @@ class Decoder(wire.Decoder):
                 signs = "functionCall" if call else "text"
                 out.append(ProviderData(self.origin, {"signs": signs, _SIGNATURE: signature}))
             if call:
-                arguments = to_json(call.get("args") or {}).decode()
-                out.append(CallDelta(self._count, arguments, call["name"], call.get("id") or ""))
-                self._count += 1
+                self._open_call(call["name"], call.get("id"), to_json(call.get("args") or {}).decode(), out)
             elif text:
                 out.append(text)
             return

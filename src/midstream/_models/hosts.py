@@ -1,53 +1,28 @@
 """The providers, as rows of one table."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True, slots=True)
-class Host:
-    """A provider. `name` is its prefix, and `price_id` its name in the price library, if that differs."""
+class Host(NamedTuple):
+    """A provider. `name` is its prefix, and `key_prefix` shows that a key is one of its own."""
 
     name: str
     wire: str
     base_url: str
-    url_variable: str
     key_prefix: str | None = None
-    needs_key: bool = True
-    price_id: str | None = None
     enforces_schemas: bool = True
 
 
 _ROWS = (
-    Host("anthropic", "anthropic", "https://api.anthropic.com", "ANTHROPIC_BASE_URL", key_prefix="sk-ant-"),
-    Host("openai", "responses", "https://api.openai.com/v1", "OPENAI_BASE_URL", key_prefix="sk-proj-"),
-    Host(
-        "gemini",
-        "gemini",
-        "https://generativelanguage.googleapis.com",
-        "GOOGLE_GEMINI_BASE_URL",
-        key_prefix="AIza",
-        price_id="google",
-    ),
-    Host("openrouter", "chat", "https://openrouter.ai/api/v1", "OPENROUTER_BASE_URL", key_prefix="sk-or-"),
-    Host(
-        "groq",
-        "chat",
-        "https://api.groq.com/openai/v1",
-        "GROQ_BASE_URL",
-        key_prefix="gsk_",
-        enforces_schemas=False,
-    ),
-    Host("deepseek", "chat", "https://api.deepseek.com", "DEEPSEEK_BASE_URL", enforces_schemas=False),
-    Host("mistral", "chat", "https://api.mistral.ai/v1", "MISTRAL_BASE_URL"),
-    Host(
-        "huggingface",
-        "chat",
-        "https://router.huggingface.co/v1",
-        "HUGGINGFACE_BASE_URL",
-        key_prefix="hf_",
-        enforces_schemas=False,
-    ),
-    Host("ollama", "chat", "http://localhost:11434/v1", "OLLAMA_BASE_URL", needs_key=False),
+    Host("anthropic", "anthropic", "https://api.anthropic.com", "sk-ant-"),
+    Host("openai", "responses", "https://api.openai.com/v1", "sk-proj-"),
+    Host("gemini", "gemini", "https://generativelanguage.googleapis.com", "AIza"),
+    Host("openrouter", "chat", "https://openrouter.ai/api/v1", "sk-or-"),
+    Host("groq", "chat", "https://api.groq.com/openai/v1", "gsk_", enforces_schemas=False),
+    Host("deepseek", "chat", "https://api.deepseek.com", enforces_schemas=False),
+    Host("mistral", "chat", "https://api.mistral.ai/v1"),
+    Host("huggingface", "chat", "https://router.huggingface.co/v1", "hf_", enforces_schemas=False),
+    Host("ollama", "chat", "http://localhost:11434/v1"),
 )
 
 HOSTS = {host.name: host for host in _ROWS}

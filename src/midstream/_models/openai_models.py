@@ -1,10 +1,14 @@
-"""What a name says of an OpenAI model, on either of OpenAI's wires and behind any base URL."""
+"""What OpenAI's two wires share, behind any base URL."""
 
 import re
 
+from pydantic_core import to_json
+
+from midstream._core.messages import GadgetCall
 from midstream._core.model import Request
-from midstream._models.schemas import openai_output
-from midstream._models.wire import Json, Target, effort, enforceable_schema, temperature
+from midstream._core.usage import Usage
+from midstream._models.schemas import Json, openai_output
+from midstream._models.wire import Target, call_name, effort, enforceable_schema, temperature
 
 
 def generation(target: Target) -> float | None:
@@ -28,3 +32,19 @@ def output_format(request: Request, target: Target) -> Json | None:
         return None
     strict = openai_output(schema)
     return strict and {"name": "answer", "schema": strict, "strict": True}
+
+
+def function(call: GadgetCall) -> Json:
+    return {"name": call_name(call.gadget_name), "arguments": to_json(call.parameters).decode()}
+
+
+def usage(counts: Json, input: str, output: str) -> Usage:
+    """The wires differ only in their words for `input` and `output`."""
+    read, written = counts.get(f"{input}_tokens") or 0, counts.get(f"{output}_tokens") or 0
+    cache = counts.get(f"{input}_tokens_details") or {}
+    thought = (counts.get(f"{output}_tokens_details") or {}).get("reasoning_tokens") or 0
+    if counts.get("total_tokens") == read + written + thought:
+        written += thought  # Some hosts count reasoning beside the output, not in it.
+    return Usage(
+        read, written, cache.get("cached_tokens") or 0, cache.get("cache_write_tokens") or 0, thought
+    )

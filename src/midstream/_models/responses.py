@@ -1,23 +1,15 @@
 """OpenAI's Responses wire, used without stored state: each request carries the whole conversation."""
 
-from __future__ import annotations
-
-from functools import lru_cache
-
-from pydantic_core import to_json
-
 from midstream._core.messages import GadgetCall, Image, Message, ProviderData, Text
-from midstream._core.model import CallDelta, Delta, GadgetSpec, Request, Stop, ThinkingDelta
-from midstream._core.usage import Usage
+from midstream._core.model import CallDelta, Delta, Request, Stop, ThinkingDelta
 from midstream._models import wire
 from midstream._models.failures import no_answer, reported
-from midstream._models.openai_models import accepted_temperature, generation, output_format
-from midstream._models.schemas import tool_schema
-from midstream._models.wire import Json, Target
+from midstream._models.openai_models import accepted_temperature, function, generation, output_format, usage
+from midstream._models.schemas import Json
+from midstream._models.wire import Target
 
 
 def encode(request: Request, target: Target) -> bytes:
-    gadgets = wire.native_gadgets(request)
     schema = output_format(request, target)
     reasons = (generation(target) or 5) >= 5
     settings: Json = {
@@ -28,46 +20,26 @@ def encode(request: Request, target: Target) -> bytes:
         "instructions": request.system or None,
         "max_output_tokens": request.max_tokens,
         "temperature": accepted_temperature(request, target),
-        "tool_choice": "none" if gadgets and not request.allow_calls else None,
+        "tool_choice": "none" if wire.calls_are_off(request) else None,
         "text": schema and {"format": {"type": "json_schema", **schema}},
     }
     if request.reasoning is not None and reasons:
         effort = wire.effort(request.reasoning)
         settings["reasoning"] = {"effort": effort} | ({} if effort == "none" else {"summary": "auto"})
-
-    def items(message: Message) -> list[Json]:
-        return _items(message, target.origin)
-
-    return wire.body(
-        settings,
-        request.provider_options,
-        tools=[_tool(gadget) for gadget in gadgets],
-        input=[wire.encoded(message, target.origin, items) for message in request.messages],
-    )
+    functions = [wire.declaration(gadget, "parameters") for gadget in wire.native_gadgets(request)]
+    tools = [b'{"type":"function","strict":false,%b' % fields[1:] for fields in functions]
+    history = [data for _, data in wire.encoded(request, target, _items)]
+    return wire.body(settings, request.provider_options, tools=tools, input=history)
 
 
-@lru_cache(maxsize=1024)
-def _tool(gadget: GadgetSpec) -> bytes:
-    function = {
-        "name": gadget.name,
-        "description": gadget.description,
-        "parameters": tool_schema(gadget.schema),
-    }
-    return to_json({"type": "function", **function, "strict": False})
-
-
-def _items(message: Message, origin: str) -> list[Json]:
+def _items(message: Message, target: Target) -> list[Json]:
     if message.role == "gadget":
         return [
-            {
-                "type": "function_call_output",
-                "call_id": wire.call_id(result.invocation_id),
-                "output": result.text,
-            }
-            for result in message.results
+            {"type": "function_call_output", "call_id": wire.call_id(one.invocation_id), "output": one.text}
+            for one in message.results
         ]
     if message.role == "assistant":
-        return _assistant(message, origin)
+        return _assistant(message, target.origin)
     content = [
         {"type": "input_text", "text": part.text}
         if isinstance(part, Text)
@@ -88,12 +60,7 @@ def _assistant(message: Message, origin: str) -> list[Json]:
         elif isinstance(part, ProviderData):
             items.append(part.data)
         elif isinstance(part, GadgetCall):
-            call = {
-                "type": "function_call",
-                "call_id": wire.call_id(part.invocation_id),
-                "name": wire.call_name(part.gadget_name),
-                "arguments": to_json(part.parameters).decode(),
-            }
+            call = {"type": "function_call", "call_id": wire.call_id(part.invocation_id), **function(part)}
             items.append(header | call if header.get("type") == "function_call" else call)
             header = {}
         elif isinstance(part, Text) and part.text:
@@ -115,9 +82,7 @@ class Decoder(wire.Decoder):
     def __init__(self, origin: str) -> None:
         super().__init__(origin)
         self._indexes: dict[object, int] = {}
-        self._count = 0
         self._with_arguments: set[int] = set()
-        self._empty_call: int | None = None
         self._refused = False
 
     def feed(self, events: list[Json], out: list[Delta]) -> None:
@@ -144,17 +109,14 @@ class Decoder(wire.Decoder):
                 raise reported(event)
 
     def _begin(self, event: Json, out: list[Delta]) -> None:
-        if self._empty_call is not None:
-            out.append(CallDelta(self._empty_call, "{}"))
-            self._empty_call = None
+        self._close_empty_call(out)
         item = event["item"]
         if item.get("type") in ("message", "function_call"):
             header = wire.present({name: item.get(name) for name in ("type", "id", "phase")})
             out.append(ProviderData(self.origin, header))
         if item.get("type") == "function_call":
-            self._indexes[event.get("output_index")] = self._count
-            out.append(CallDelta(self._count, "", item["name"], item.get("call_id") or ""))
-            self._count += 1
+            index = self._open_call(item["name"], item.get("call_id"), "", out)
+            self._indexes[event.get("output_index")] = index
 
     def _arguments(self, event: Json, arguments: str, out: list[Delta]) -> None:
         index = self._indexes.get(event.get("output_index"))
@@ -178,26 +140,14 @@ class Decoder(wire.Decoder):
             # With neither, the item is a mere reference to something that was not stored.
             if item.get("encrypted_content") or item.get("content"):
                 kept = {name: item[name] for name in ("id", "content", "encrypted_content") if item.get(name)}
-                out.append(
-                    ProviderData(
-                        self.origin, {"type": "reasoning", "summary": item.get("summary") or [], **kept}
-                    )
-                )
+                kept = {"type": "reasoning", "summary": item.get("summary") or [], **kept}
+                out.append(ProviderData(self.origin, kept))
         elif item.get("type") != "message":
             out.append(ProviderData(self.origin, item))
 
     def _finish(self, kind: str, response: Json, out: list[Delta]) -> None:
-        if usage := response.get("usage"):
-            cache = usage.get("input_tokens_details") or {}
-            out.append(
-                Usage(
-                    usage.get("input_tokens") or 0,
-                    usage.get("output_tokens") or 0,
-                    cache.get("cached_tokens") or 0,
-                    cache.get("cache_write_tokens") or 0,
-                    (usage.get("output_tokens_details") or {}).get("reasoning_tokens") or 0,
-                )
-            )
+        if counts := response.get("usage"):
+            out.append(usage(counts, "input", "output"))
         status = response.get("status") or kind.removeprefix("response.")
         ending = (response.get("incomplete_details") or {}).get("reason") or status
         if response.get("error"):

@@ -4,11 +4,12 @@ A constraint that a provider refuses moves into the description. We validate aga
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from graphlib import CycleError, TopologicalSorter
+from typing import Any, TypeAlias
 
 from pydantic_core import to_json
 
-from midstream._models.wire import Json
+Json: TypeAlias = dict[str, Any]
 
 _MAPS = ("properties", "$defs")
 _LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
@@ -58,17 +59,18 @@ def anthropic_output(schema: Json) -> Json | None:
 
 def gemini_output(schema: Json) -> Json | None:
     """The schema for Gemini's structured output, or None if that cannot express it."""
-    adapted = gemini_schema(schema)
-    return None if _is_recursive(adapted) or not _refers_to_definitions(adapted) else adapted
+    adapted = _strict(schema, _for_gemini)
+    return None if adapted is None or _is_recursive(adapted) else adapted
 
 
-def gemini_schema(schema: Json) -> Json:
-    def adapt(node: Json) -> Json:
-        if "const" in node:
-            node["enum"] = [node.pop("const")]
-        return _keeping(_plain_choice(node), _GEMINI)
+def gemini_tool_schema(schema: Json) -> Json:
+    return _rewritten(tool_schema(schema), _for_gemini)
 
-    return _rewritten(_rooted(schema), adapt)
+
+def _for_gemini(node: Json) -> Json:
+    if "const" in node:
+        node["enum"] = [node.pop("const")]
+    return _keeping(_plain_choice(node), _GEMINI)
 
 
 def _strict(schema: Json, adapt: Callable[[Json], Json]) -> Json | None:
@@ -76,7 +78,7 @@ def _strict(schema: Json, adapt: Callable[[Json], Json]) -> Json | None:
         strict = _rewritten(_rooted(schema), adapt)
     except _Inexpressible:
         return None
-    return strict if _refers_to_definitions(strict) else None
+    return strict if _references(strict) <= {"#", *strict.get("$defs", ())} else None
 
 
 def _rooted(schema: Json) -> Json:
@@ -133,13 +135,7 @@ def _references(schema: Any) -> set[str]:
     return {node["$ref"].removeprefix("#/$defs/") for node in _nodes(schema) if "$ref" in node}
 
 
-def _refers_to_definitions(schema: Json) -> bool:
-    return _references(schema) <= {"#", *schema.get("$defs", ())}
-
-
 def _is_recursive(schema: Json) -> bool:
-    from graphlib import CycleError, TopologicalSorter
-
     uses = {name: _references(definition) for name, definition in schema.get("$defs", {}).items()}
     try:
         TopologicalSorter({**uses, "#": _references(schema)}).prepare()
@@ -183,9 +179,7 @@ def _closed(node: Json, keywords: set[str]) -> Json:
         raise _Inexpressible
     if "object" in kinds:
         properties = node.setdefault("properties", {})
-        if node.get("additionalProperties", not properties) or set(node.get("required", ())) - set(
-            properties
-        ):
+        if node.get("additionalProperties", not properties) or node.get("required", ()) - properties.keys():
             raise _Inexpressible
         node["additionalProperties"] = False
     return _keeping(node, keywords if node.get("format") in _FORMATS else keywords - {"format"})

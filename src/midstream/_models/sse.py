@@ -6,7 +6,7 @@ import re
 from pydantic_core import from_json
 
 from midstream._core.errors import ModelError, StreamInterrupted
-from midstream._models.wire import Json
+from midstream._models.schemas import Json
 
 MAX_EVENT_BYTES = 64_000_000
 

@@ -14,12 +14,15 @@ from urllib.parse import SplitResult, urlsplit
 from midstream._core.errors import ConnectionFailed, ModelError, StreamInterrupted, UsageError
 from midstream._core.model import Delta, ModelInfo, Request
 from midstream._models.failures import refused
+from midstream._models.schemas import Json
 from midstream._models.sse import EventReader
-from midstream._models.wire import Json, Target, Wire, log
+from midstream._models.wire import Target, Wire, log
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse, StreamReader
 
+_HEADERS = {"Content-Type": "application/json", "Accept": "text/event-stream", "User-Agent": "midstream"}
+_UNREADABLE = (ModelError, AttributeError, LookupError, TypeError, ValueError)
 _MAX_ERROR_BYTES = 256_000
 _MAX_MESSAGE_CHARACTERS = 2_000
 _LAST_BYTE_SECONDS = 0.25
@@ -34,21 +37,17 @@ class HttpModel:
         target: Target,
         base_url: SplitResult,
         key: str,
-        headers: dict[str, str],
+        headers: tuple[tuple[str, str], ...],
         idle_timeout: float | None,
     ) -> None:
-        self.info = ModelInfo(target.model, target.host.price_id or target.host.name, "native")
+        provider = "google" if target.host.name == "gemini" else target.host.name
+        self.info = ModelInfo(target.model, provider, "native")
         self._wire = wire
         self._target = target
         self._base_url = base_url
         self._address = base_url.netloc.rpartition("@")[2]
         self._key = key
-        self._headers = {
-            "Content-Type": "application/json",
-            "Accept": "text/event-stream",
-            "User-Agent": "midstream",
-            **headers,
-        }
+        self._headers = _HEADERS | dict(headers)
         self._idle_timeout = idle_timeout
         self._url = self._endpoint(base_url.path)
 
@@ -59,9 +58,7 @@ class HttpModel:
         try:
             body = self._wire.encode(request, self._target)
         except (ValueError, TypeError) as error:
-            raise UsageError(
-                f"The request cannot be written as JSON; check provider_options. {error}"
-            ) from None
+            raise UsageError(f"The request is not JSON data; check provider_options. {error}") from None
         # A key that the conversation itself holds may be in a file that the model is writing back.
         secret = self._key.encode()
         reader = EventReader(secret if len(secret) >= _SHORTEST_REAL_KEY and secret not in body else b"")
@@ -90,12 +87,9 @@ class HttpModel:
                         reader.feed(data, events) if data else reader.close(events)
                     finally:
                         decoder.feed(events, deltas)
-                except ModelError as error:
-                    failure = error
-                except (AttributeError, LookupError, TypeError, ValueError) as error:
-                    failure = ModelError(f"An event is not in the form that this API uses: {error!r}.")
-                if events:
-                    spoke = True
+                except _UNREADABLE as error:
+                    failure = _unreadable(error)
+                spoke = spoke or bool(events)
                 if deltas:
                     yield deltas
                 if failure or decoder.over or not data:
@@ -104,7 +98,10 @@ class HttpModel:
                 failure = _stray_failure(response, reader.stray, spoke)
             if not failure and not decoder.stop:
                 failure = lost or _cut(content)
-            deltas = decoder.remainder()
+            try:
+                deltas = decoder.remainder()
+            except _UNREADABLE as error:
+                deltas, failure = [], failure or _unreadable(error)
             if decoder.stop and not failure:
                 deltas.append(decoder.stop)
                 await _await_last_byte(content)
@@ -218,6 +215,12 @@ class _Watchdog:
             self._content.set_exception(
                 StreamInterrupted(f"The reply stalled: nothing came for {seconds} s (idle_timeout).")
             )
+
+
+def _unreadable(error: Exception) -> ModelError:
+    if isinstance(error, ModelError):
+        return error
+    return ModelError(f"An event is not in the form that this API uses: {error!r}.")
 
 
 def _lost(error: Exception) -> ModelError:

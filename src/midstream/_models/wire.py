@@ -1,24 +1,20 @@
 """What the four wires have in common. A wire does no I/O: it encodes requests and decodes events."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from functools import lru_cache
 from itertools import groupby
-from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from pydantic_core import to_json
 
 from midstream._core.messages import Message, Part, ProviderData, Text, derived
-from midstream._core.model import Delta, GadgetSpec, Request, Stop
+from midstream._core.model import CallDelta, Delta, GadgetSpec, Request, Stop
 from midstream._models.hosts import Host
-
-Json: TypeAlias = dict[str, Any]
+from midstream._models.schemas import Json, tool_schema
 
 log = logging.getLogger("midstream.models")
 
@@ -26,14 +22,16 @@ _BUDGETS = {"none": 0, "minimal": 1024, "low": 2048, "medium": 8192, "high": 163
 _USUAL_ID = re.compile(r"[\w-]{1,40}", re.ASCII)
 
 
-@dataclass(frozen=True, slots=True)
-class Target:
+class Target(NamedTuple):
     """Whom a request is for. `origin` tags what must go back to that server, and to no other."""
 
     model: str
     host: Host
     official: bool
     origin: str
+
+
+Items: TypeAlias = Callable[[Message, Target], list[Json]]
 
 
 class Decoder(ABC):
@@ -46,6 +44,8 @@ class Decoder(ABC):
         self.origin = origin
         self.stop: Stop | None = None
         self.over = False
+        self._count = 0
+        self._empty_call: int | None = None
 
     @abstractmethod
     def feed(self, events: list[Json], out: list[Delta]) -> None:
@@ -55,9 +55,19 @@ class Decoder(ABC):
         """What was kept for the end of the body, however it ended."""
         return []
 
+    def _open_call(self, name: str, id: str | None, arguments: str, out: list[Delta]) -> int:
+        out.append(CallDelta(self._count, arguments, name, id or ""))
+        self._count += 1
+        return self._count - 1
 
-@dataclass(frozen=True, slots=True)
-class Wire:
+    def _close_empty_call(self, out: list[Delta]) -> None:
+        """A call that ended with no arguments may have met the token limit, until something follows it."""
+        if self._empty_call is not None:
+            out.append(CallDelta(self._empty_call, "{}"))
+            self._empty_call = None
+
+
+class Wire(NamedTuple):
     url: Callable[[str, str], str]
     headers: Callable[[str], dict[str, str]]
     encode: Callable[[Request, Target], bytes]
@@ -70,6 +80,15 @@ def bearer(key: str) -> dict[str, str]:
 
 def native_gadgets(request: Request) -> tuple[GadgetSpec, ...]:
     return request.gadgets if request.markers is None else ()
+
+
+@lru_cache(maxsize=4096)
+def declaration(gadget: GadgetSpec, field: str, adapt: Callable[[Json], Json] = tool_schema) -> bytes:
+    return to_json({"name": gadget.name, "description": gadget.description, field: adapt(gadget.schema)})
+
+
+def calls_are_off(request: Request) -> bool:
+    return bool(native_gadgets(request)) and not request.allow_calls
 
 
 def enforceable_schema(request: Request, *, beside_tools: bool) -> Json | None:
@@ -128,16 +147,21 @@ def own_parts(message: Message, origin: str) -> list[Part]:
     return parts
 
 
-def encoded(message: Message, key: object, items: Callable[[Message], list[Json]]) -> bytes:
-    """The message's items as JSON with commas between, made once for each `key`."""
-    return derived(message, key, lambda message: to_json(items(message))[1:-1])
+def encoded(request: Request, target: Target, items: Items) -> list[tuple[Message, bytes]]:
+    """Each message that has items, with them as JSON with commas between. None is encoded twice."""
+
+    def encode(message: Message) -> bytes:
+        return to_json(items(message, target))[1:-1]
+
+    key = f"{target.origin} {target.model}"
+    return [(message, data) for message in request.messages if (data := derived(message, key, encode))]
 
 
-def alternating(turns: Iterable[tuple[bytes, bytes]], field: bytes) -> list[bytes]:
-    """Turns from (role, encoded items), with empty ones dropped and neighbours of one role joined."""
+def alternating(turns: list[tuple[Message, bytes]], assistant: bytes, field: bytes) -> list[bytes]:
+    """Turns of the user and the assistant, with neighbours on one side joined."""
     return [
-        b'{"role":"%b","%b":[%b]}' % (role, field, b",".join([items for _, items in group]))
-        for role, group in groupby(filter(itemgetter(1), turns), itemgetter(0))
+        b'{"role":"%b","%b":[%b]}' % (role, field, b",".join([data for _, data in group]))
+        for role, group in groupby(turns, lambda turn: assistant if turn[0].role == "assistant" else b"user")
     ]
 
 
@@ -146,7 +170,7 @@ def body(settings: Json, options: Mapping[str, Any], **lists: list[bytes]) -> by
     settings = _merged(settings, options)
     fields = []
     for name, items in lists.items():
-        if items := [*filter(None, items), *map(to_json, settings.pop(name, ()))]:
+        if items := [*items, *map(to_json, settings.pop(name, ()))]:
             fields.append(b'"%b":[%b]' % (name.encode(), b",".join(items)))
     return b"{%b}" % b",".join(filter(None, [to_json(settings)[1:-1], *fields]))
 
