@@ -1,6 +1,6 @@
 """OpenAI's Responses wire, used without stored state: each request carries the whole conversation."""
 
-from midstream._core.messages import GadgetCall, Image, Message, ProviderData, Text
+from midstream._core.messages import GadgetCall, Image, Message, Part, ProviderData, Text
 from midstream._core.model import CallDelta, Delta, Request, Stop, ThinkingDelta
 from midstream._models import wire
 from midstream._models.failures import no_answer, reported
@@ -59,23 +59,31 @@ def _assistant(message: Message, origin: str) -> list[Json]:
             header = part.data
         elif isinstance(part, ProviderData):
             items.append(part.data)
-        elif isinstance(part, GadgetCall):
-            call = {"type": "function_call", "call_id": wire.call_id(part.invocation_id), **function(part)}
-            items.append(header | call if header.get("type") == "function_call" else call)
+        elif item := _item(part):
+            if header.get("type") == item["type"]:
+                item = header | item
+            elif header:
+                _drop_last_reasoning(items)  # It led to a call that has since changed its protocol.
+            if item["type"] == "message" and "id" in item:
+                content = [{"type": "output_text", "text": item["content"], "annotations": []}]
+                item |= {"content": content, "status": "completed"}
+            items.append(item)
             header = {}
-        elif isinstance(part, Text) and part.text:
-            prose: Json = {"role": "assistant", "content": part.text}
-            if header.get("type") == "message":
-                prose = header | prose
-                if "id" in header:
-                    content = [{"type": "output_text", "text": part.text, "annotations": []}]
-                    prose |= {"content": content, "status": "completed"}
-                header = {}
-            items.append(prose)
-    # Reasoning without the item that followed it is refused.
+    _drop_last_reasoning(items)
+    return items
+
+
+def _item(part: Part) -> Json | None:
+    if isinstance(part, GadgetCall):
+        return {"type": "function_call", "call_id": wire.call_id(part.invocation_id), **function(part)}
+    text = isinstance(part, Text) and part.text
+    return {"type": "message", "role": "assistant", "content": text} if text else None
+
+
+def _drop_last_reasoning(items: list[Json]) -> None:
+    """Reasoning without the item that followed it is refused."""
     while items and items[-1].get("type") == "reasoning":
         items.pop()
-    return items
 
 
 class Decoder(wire.Decoder):
@@ -94,10 +102,10 @@ class Decoder(wire.Decoder):
             elif kind == "response.function_call_arguments.delta":
                 self._arguments(event, event["delta"], out)
             elif kind in ("response.reasoning_summary_text.delta", "response.reasoning_text.delta"):
-                out.append(ThinkingDelta(event["delta"]))
+                out.append(ThinkingDelta(event["delta"] or ""))
             elif kind == "response.refusal.delta":
                 self._refused = True
-                out.append(event["delta"])
+                out.append(event["delta"] or "")
             elif kind == "response.output_item.added":
                 self._begin(event, out)
             elif kind == "response.output_item.done":

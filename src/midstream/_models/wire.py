@@ -55,8 +55,8 @@ class Decoder(ABC):
         """What was kept for the end of the body, however it ended."""
         return []
 
-    def _open_call(self, name: str, id: str | None, arguments: str, out: list[Delta]) -> int:
-        out.append(CallDelta(self._count, arguments, name, id or ""))
+    def _open_call(self, name: str | None, id: str | None, arguments: str, out: list[Delta]) -> int:
+        out.append(CallDelta(self._count, arguments, name or "", id or ""))
         self._count += 1
         return self._count - 1
 
