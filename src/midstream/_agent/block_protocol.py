@@ -77,7 +77,8 @@ class _Writer:
         if message.role == "user":
             return Message("user", message.parts)
         parts: list[Part] = []
-        for opaque, run in groupby(message.parts, key=lambda part: isinstance(part, ProviderData)):
+        for opaque, group in groupby(message.parts, key=lambda part: isinstance(part, ProviderData)):
+            run = list(group)
             parts += run if opaque else [Text(self._joined(run))]
         return Message(message.role, tuple(parts))
 

@@ -29,7 +29,8 @@ class Charge:
         fresh = max(0, usage.input_tokens - usage.cached_input_tokens - usage.cache_write_tokens)
         return (
             fresh * prices.input
-            + usage.cached_input_tokens * (prices.input if prices.cached_input is None else prices.cached_input)
+            + usage.cached_input_tokens
+            * (prices.input if prices.cached_input is None else prices.cached_input)
             + usage.cache_write_tokens * (prices.input if prices.cache_write is None else prices.cache_write)
             + usage.output_tokens * prices.output
         ) / 1_000_000

@@ -15,7 +15,9 @@ _CHARACTERS_PER_EVENT = 200
 
 
 class Feed:
-    def __init__(self, observers: Sequence[Callable[[Event], object]], fail: Callable[[Exception], None]) -> None:
+    def __init__(
+        self, observers: Sequence[Callable[[Event], object]], fail: Callable[[Exception], None]
+    ) -> None:
         self.events: list[Event] = []
         self.wanted = True  # a reader is there, or may still come
         self.closed = False

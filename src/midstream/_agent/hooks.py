@@ -28,17 +28,17 @@ class Hook:
     def on_event(self, event: Event) -> None:
         """See every event as it happens, whether or not anyone reads the run. It must not block."""
 
-    def before_request(self, request: Request) -> Request | None | Awaitable[Request | None]:
+    def before_request(self, request: Request) -> Request | Awaitable[Request | None] | None:
         """Change a request, with `dataclasses.replace`. The history stays as it is."""
         return None
 
     def before_call(
         self, call: GadgetCall
-    ) -> GadgetCall | GadgetResult | None | Awaitable[GadgetCall | GadgetResult | None]:
-        """Change a call's parameters before it is validated and approved, or settle it with `call.outcome`."""
+    ) -> GadgetCall | GadgetResult | Awaitable[GadgetCall | GadgetResult | None] | None:
+        """Change a call's parameters before validation and approval, or settle it with `call.outcome`."""
         return None
 
-    def after_call(self, result: GadgetResult) -> GadgetResult | None | Awaitable[GadgetResult | None]:
+    def after_call(self, result: GadgetResult) -> GadgetResult | Awaitable[GadgetResult | None] | None:
         """Change any outcome before it is announced, stored or read by the model."""
         return None
 
@@ -64,7 +64,9 @@ class Hooks:
 
         def overridden(name: str) -> list[Any]:
             methods = [getattr(hook, name) for hook in hooks]
-            return [method for method in methods if getattr(method, "__func__", None) is not getattr(Hook, name)]
+            return [
+                method for method in methods if getattr(method, "__func__", None) is not getattr(Hook, name)
+            ]
 
         self.observers: list[Callable[[Event], None]] = overridden("on_event")
         self._before_request = overridden("before_request")
@@ -106,5 +108,7 @@ async def _applied(method: Callable[[Any], Any], value: Any, *kinds: type) -> An
     changed = await awaited(method(value))
     if changed is not None and not isinstance(changed, kinds):
         wanted = ", a ".join(kind.__name__ for kind in kinds)
-        raise UsageError(f"{method.__qualname__} must return a {wanted} or None; got {type(changed).__name__}.")
+        raise UsageError(
+            f"{method.__qualname__} must return a {wanted} or None; got {type(changed).__name__}."
+        )
     return value if changed is None else changed

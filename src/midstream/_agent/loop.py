@@ -5,12 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import logging
-import random
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from midstream._agent.answer import AnswerFinder
@@ -21,22 +19,15 @@ from midstream._agent.cost import Charge, Ledger
 from midstream._agent.feed import Feed
 from midstream._agent.output import OutputType
 from midstream._agent.people import Desk, Relay
+from midstream._agent.record import Record, StepInProgress
 from midstream._agent.reply import Reply
-from midstream._agent.scheduler import MOVED_ON, Job, Scheduler, Surroundings
-from midstream._core.errors import (
-    ContextTooLongError,
-    InvalidOutput,
-    MidstreamError,
-    ModelError,
-    StreamInterrupted,
-)
-from midstream._core.events import Event, FinishEvent, OpenRequest, RetryEvent, StepFinishEvent, TextEvent
-from midstream._core.history import HeldCall
-from midstream._core.messages import GadgetResult, Message, Text
+from midstream._agent.retries import Retries
+from midstream._agent.scheduler import Job, Scheduler, Surroundings
+from midstream._core.errors import ContextTooLongError, InvalidOutput, MidstreamError, ModelError
+from midstream._core.events import Event, FinishEvent, RetryEvent, TextEvent
+from midstream._core.messages import Message, Text
 from midstream._core.model import Model, Request
-from midstream._core.results import FinishReason, RunResult, Step, StopReason
-from midstream._core.usage import Usage
-from midstream._gadget import Gadget
+from midstream._core.results import RunResult, StopReason
 
 if TYPE_CHECKING:
     from midstream._agent.agent import Agent
@@ -45,8 +36,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger("midstream.run")
 
 _MAX_REPAIRS = 2
-_LONGEST_BACKOFF = 30.0
-_LONGEST_PROVIDER_DELAY = 300.0  # a longer wait is for the caller to decide on
 
 
 class StepLoop:
@@ -64,31 +53,26 @@ class StepLoop:
         parent_desk: Relay | None = None,
     ) -> None:
         self.agent = agent
+        self.output = output
         self.feed = Feed([*agent._hooks.observers, *observers], self.stop)
         self.desk = Desk(self.feed, agent.approve, agent.ask_human, parent_desk, self.stop)
+        self._ledger = Ledger(agent.max_cost, parent_ledger)
+        self.record = Record(conversation, self._ledger)
         self.failure: Exception | None = None
         self.final: RunResult[Any] | None = None
+        self.stopping = False
         self._conversation = conversation
-        self._output = output
         self._deps = deps
-        self._ledger = Ledger(agent.max_cost, parent_ledger)
         self._driver: asyncio.Task[Any] | None = None
-        self._stopping = False
-
-        self._steps: list[Step] = []
-        self._results: list[GadgetResult] = []
-        self._text = ""
-        self._object: Any = None
-        self._held: list[HeldCall] = []
-        self._pending: list[OpenRequest] = []
-        # The step in progress: what its reply says so far, and its calls.
-        self._current: tuple[Callable[[], Message], Scheduler] | None = None
+        self._retries = Retries(agent._client.max_retries)
+        self._steps_left = agent.max_steps
+        self._repairs = 0
 
     async def drive(self, run: Run[Any]) -> None:
         try:
             async with self.agent._hooks.around(run) as report:
                 reason = await self._run_to_its_end()
-                self.final = self.result("error" if self.failure else reason)
+                self.final = self.record.result("error" if self.failure else reason)
                 if report:
                     report(self.final)
                 if self.failure:
@@ -96,8 +80,9 @@ class StepLoop:
         except Exception as error:
             self.failure = self.failure or error
         finally:
+            self.stopping = True
             if self.final is None or self.failure:
-                self.final = self.result("error" if self.failure else "cancelled")
+                self.final = self.record.result("error" if self.failure else "cancelled")
             self.feed.put(FinishEvent(self.final))
             self.feed.close()
             if isinstance(self.failure, MidstreamError):
@@ -106,60 +91,52 @@ class StepLoop:
     def stop(self, failure: Exception | None = None) -> None:
         """Cancel the run, or fail it. Only the first stop cancels, so that cleaning up is not cut short."""
         self.failure = self.failure or failure
-        if self._current:
-            self._current[1].interrupt("the run stopped", running_too=True)
-        if self._driver and not self._stopping:
+        if self.record.current:
+            self.record.current.scheduler.interrupt("the run stopped", running_too=True)
+        if self._driver and not self.stopping:
             self._driver.cancel()
-        self._stopping = True
-
-    def result(self, stop_reason: StopReason) -> RunResult[Any]:
-        """The result as it stands. The calls of a step in progress count as interrupted."""
-        conversation, current = self._conversation, self._current
-        text, results = self._text, list(self._results)
-        if current:
-            message, provisional = current[0](), current[1].provisional_results()
-            history = conversation.history(_step_messages(message, provisional))
-            text, results = message.text or text, results + provisional
-        else:
-            history = conversation.stored if conversation.open_step else conversation.history(held=self._held)
-        cost = partial(self._ledger.cost, len(self._ledger.charges))
-        usage, steps, pending = self._ledger.usage, list(self._steps), list(self._pending)
-        return RunResult(stop_reason, text, self._object, results, usage, steps, history, pending, cost)
+        self.stopping = True
 
     async def _run_to_its_end(self) -> StopReason:
         reason: StopReason = "cancelled"
         try:
-            if not self._stopping:
+            if not self.stopping:
                 self._driver = asyncio.current_task()
                 ending = await self._take_steps()
-                await self.feed.reader_caught_up()
-                if self._stopping:
-                    await asyncio.sleep(0)  # a cancellation is on its way, and must land here
+                await self._checkpoint()
                 reason = ending
         except asyncio.CancelledError:
-            self._object = None
+            pass  # the task belongs to the run, and it goes on only to settle the open calls
         except Exception as error:
             self.failure = self.failure or error
-        self._stopping = True
+        self.stopping = True
         self.stop()
-        while self._current:
+        while self.record.current:
             with suppress(asyncio.CancelledError):
-                await self._finish_step("interrupted", Usage())
+                await self.record.close_step()
         return reason
+
+    async def _checkpoint(self) -> None:
+        """Let the reader see all that has happened, and let a stop that is on its way land here."""
+        await self.feed.reader_caught_up()
+        if self.stopping:
+            await asyncio.sleep(0)
+            raise asyncio.CancelledError
 
     async def _take_steps(self) -> StopReason:
         agent, conversation = self.agent, self._conversation
         model = agent._resolve_model()
         self._ledger.require_price(model.info, agent._prices)
-        request = self._first_request(model)
+        asked_for = [self.output.instruction] if self.output else []
+        system = [agent.system_prompt, *(message.text for message in conversation.system), *asked_for]
+        request = agent._request(model.info, "\n\n".join(filter(None, system)), self.output)
         fixed = len(request.system) + agent._gadget_characters
-        window = Window(conversation, model.info, agent.context_window, agent.max_tokens or 0, fixed)
         run = Surroundings(
             self.feed,
             self.desk,
             agent._hooks,
             self._ledger,
-            window,
+            Window(conversation, model.info, agent.context_window, agent.max_tokens or 0, fixed),
             conversation.statuses,
             asyncio.Semaphore(agent.max_concurrency),
             agent.eager,
@@ -167,32 +144,154 @@ class StepLoop:
             contextvars.copy_context(),
             self.stop,
         )
-        if conversation.open_step and (reason := await self._resume(conversation.open_step, run)):
-            return reason
-        steps_left, repairs = agent.max_steps, 0
-        tries = _Tries(agent._client.max_retries)
-        while True:
-            await self.feed.reader_caught_up()
-            if steps_left <= 0 and request.allow_calls and (self._output or self._steps):
-                if not self._output:
-                    return "max_steps"
-                request = replace(request, allow_calls=False)
-                conversation.extend([note("No more gadget calls can be made. Give your final answer now.")])
+        reason = await self._resume(conversation.open_step, run) if conversation.open_step else None
+        while reason is None:
+            await self._checkpoint()
+            if self._steps_left <= 0 and not (self.output and self._steps_left == 0):
+                return "max_steps"
             if self._ledger.is_spent():
                 return "max_cost"
-            reply = await self._step(model, request, run, tries)
-            if reply is None:
-                continue
-            step = self._steps[-1]
-            if reason := self._reason_to_stop(step, reply.scheduler):
+            if self._steps_left == 0 and request.allow_calls:
+                request = replace(request, allow_calls=False)
+                conversation.extend([note("No more gadget calls can be made. Give your final answer now.")])
+            reason = await self._step(model, request, run)
+        return reason
+
+    async def _resume(self, step: OpenStep, run: Surroundings) -> StopReason | None:
+        """Take up the calls that a stored history left open. A new prompt turns them all down."""
+        conversation = self._conversation
+        moved_on = conversation.prompt is not None
+        scheduler = Scheduler(run, self.agent._gadgets_by_name, may_pause=not moved_on)
+        scheduler.reply_ended.set()
+        self.record.current = StepInProgress(
+            scheduler, lambda: step.reply, "done", resumed=True, finished_earlier=step.finished
+        )
+        conversation.open_step = None
+        for call in step.reply.calls:
+            id = call.invocation_id
+            job = Job(call, held=step.held.get(id), answer=step.answers.get(id), result=step.finished.get(id))
+            if moved_on and job.answer is None:
+                if job.held and job.held.state != "approved":
+                    job.verdict = call.outcome("denied", "Denied: the user sent a new message instead.")
+                elif not step.answers:
+                    job.verdict = call.outcome("skipped", "Not run: the user sent a new message first.")
+            scheduler.submit(job)
+        await self.record.close_step()
+        conversation.add_prompt()
+        return None if moved_on else self._after_calls(scheduler)
+
+    async def _step(self, model: Model, request: Request, run: Surroundings) -> StopReason | None:
+        """One request and its calls. Gives the reason to stop, if there is one."""
+        if compaction := await run.window.make_room():
+            self.feed.put(compaction)
+        gadgets, offered = self.agent._gadgets_by_name, request.gadgets
+        request = await run.hooks.before_request(replace(request, messages=(*self._conversation.messages,)))
+        if request.gadgets is not offered:
+            gadgets = {spec.name: gadgets[spec.name] for spec in request.gadgets if spec.name in gadgets}
+        if pacer := self.agent._client._pacer:
+            await pacer.turn()
+        scheduler = Scheduler(run, gadgets)
+        calls_possible = request.allow_calls and bool(gadgets)
+        answer = AnswerFinder(self.output, self.feed.put, calls_possible) if self.output else None
+        reply = Reply(self._conversation, scheduler, answer, request.allow_calls)
+        current = self.record.current = StepInProgress(scheduler, reply.message)
+        try:
+            await self._read(model, request, reply, current)
+        except ModelError as error:
+            return await self._recover(error, reply, current)
+        self._retries.reset()
+
+        ending = current.finish_reason
+        if ending in ("length", "refusal"):
+            scheduler.interrupt(f"the reply ended ({ending})", running_too=False)
+        scheduler.reply_ended.set()
+        if answer and ending == "done" and not scheduler.jobs:
+            return await self._take_object(answer, reply.message().text)
+        if answer:
+            answer.cut_off()
+        await self.record.close_step()
+        if ending == "length" or ending == "refusal":
+            return ending
+        if ending == "done" and not scheduler.jobs:
+            return "done"
+        self._steps_left -= 1
+        return self._after_calls(scheduler)
+
+    async def _read(self, model: Model, request: Request, reply: Reply, current: StepInProgress) -> None:
+        run = reply.scheduler.run
+        async with run.hooks.around(request) as report:
+            try:
+                current.finish_reason = (await read_reply(model, request, reply)).reason
+            finally:
+                reply.abandon_drafts()
+                current.usage = reply.usage
+                if reply.usage or reply.stop:
+                    self._ledger.add(Charge(model.info, self.agent._prices, reply.usage))
+                if reply.usage:
+                    run.window.report(reply.usage.input_tokens)
+                if report:
+                    report(self.record.step_so_far())
+
+    async def _recover(self, error: ModelError, reply: Reply, current: StepInProgress) -> StopReason | None:
+        """Go on from the closed calls if one has started. Otherwise leave the request to be sent again."""
+        scheduler, retries = reply.scheduler, self._retries
+        scheduler.interrupt("the reply broke off", running_too=False)
+        current.withdrawn = not any(job.started for job in scheduler.jobs.values())
+        written = reply.message().text
+        discarded = reply.cut_back(keep_calls=not current.withdrawn)
+        delay, compaction = retries.next_delay(error), None
+        if isinstance(error, ContextTooLongError) and not retries.compacted:
+            retries.compacted = True
+            if compaction := scheduler.run.window.overflowed():
+                self.feed.put(compaction)
+                delay = 0.0
+        if delay is None:
+            await self.record.close_step()
+            self.record.text = written or self.record.text
+            raise error
+        logger.info("Retrying in %.2f s after %s: %s", delay, type(error).__name__, error)
+        self.feed.put(RetryEvent(retries.used + bool(compaction), delay, error, discarded))
+        resume_at = time.monotonic() + delay
+        await self.record.close_step()
+        if not current.withdrawn:
+            self._steps_left -= 1
+            if reason := self._after_calls(scheduler):
                 return reason
-            if step.calls or step.finish_reason == "continue":
-                if not request.allow_calls:
-                    return "max_steps"
-                steps_left -= 1
-                continue
-            if reply.answer is None or self._object is not _INVALID:
+        await asyncio.sleep(resume_at - time.monotonic())
+        return None
+
+    async def _take_object(self, answer: AnswerFinder, text: str) -> StopReason | None:
+        """Validate the answer. An invalid one goes back to the model with its errors."""
+        try:
+            self.record.object = answer.finish(text)
+        except InvalidOutput as error:
+            self._repairs += 1
+            if self._repairs > _MAX_REPAIRS:
+                answer.cut_off()
+                raise
+            self.feed.put(RetryEvent(self._repairs, 0.0, error, answer.shown))
+            await self.record.close_step()
+            self._conversation.extend([note(f"{error}\nGive the whole answer again, corrected.")])
+            return None
+        await self.record.close_step()
+        return "done"
+
+    def _after_calls(self, scheduler: Scheduler) -> StopReason | None:
+        if self.record.pending:
+            return "paused"
+        for job in scheduler.jobs.values():
+            if job.closing_words is not None and job.result and job.result.status == "ok":
+                self._finish_with(job.closing_words)
                 return "done"
-            self._object, repairs = None, repairs + 1
-            if repairs > _MAX_REPAIRS:
-                raise self._invalid
+        return None
+
+    def _finish_with(self, text: str) -> None:
+        self.record.text = text
+        if text.strip():
+            self._conversation.extend([Message("assistant", (Text(text),))])
+        if self.output:
+            answer = AnswerFinder(self.output, self.feed.put, calls_possible=False)
+            answer.feed(text)
+            self.record.object = answer.finish(text)
+        elif text:
+            self.feed.put(TextEvent(text))

@@ -17,7 +17,16 @@ _WHAT = "The output schema"
 _TYPE_NAMES = ("string", "number", "integer", "boolean", "object", "array", "null")
 _SCHEMA_MARKS = ("type", "properties", "$ref", "$schema", "$defs", "anyOf", "oneOf", "allOf", "enum", "const")
 # The keywords whose values can look like a shorthand's fields.
-_LOOK_ALIKES = {*_SCHEMA_MARKS, "items", "additionalProperties", "contains", "not", "propertyNames", "if", "then"}
+_LOOK_ALIKES = {
+    *_SCHEMA_MARKS,
+    "items",
+    "additionalProperties",
+    "contains",
+    "not",
+    "propertyNames",
+    "if",
+    "then",
+}
 _LOOK_ALIKES |= {"else", "unevaluatedProperties", "unevaluatedItems", "title", "description", "default"}
 _WHOLE_LIST_RULES = ("minItems", "maxItems", "contains", "minContains", "maxContains", "enum", "const")
 
@@ -30,7 +39,9 @@ class OutputType:
             check_schema_nesting(given, _WHAT)
             self.validator = SchemaValidator(_object(given, "") if _is_shorthand(given) else given, _WHAT)
         elif isinstance(given, str | list) or given is None:
-            raise UsageError(f"The output must be a type, a JSON Schema dict or a field shorthand; got {given!r}.")
+            raise UsageError(
+                f"The output must be a type, a JSON Schema dict or a field shorthand; got {given!r}."
+            )
         else:
             try:
                 self.validator = TypeValidator(given)
@@ -47,9 +58,13 @@ class OutputType:
     def validate_item(self) -> Callable[[Any], Any]:
         """Validates one item of a list output. Raises ValueError."""
         if self.types != {"array"} or "prefixItems" in self.schema:
-            raise UsageError("element_stream needs a list as the output type. Use partial_stream for this one.")
+            raise UsageError(
+                "element_stream needs a list as the output type. Use partial_stream for this one."
+            )
         if isinstance(self._given, dict):
-            loose = SchemaValidator({k: v for k, v in self.schema.items() if k not in _WHOLE_LIST_RULES}, _WHAT)
+            loose = SchemaValidator(
+                {k: v for k, v in self.schema.items() if k not in _WHOLE_LIST_RULES}, _WHAT
+            )
             return lambda item: loose.validate(json.dumps([item]))[0]
         validator = TypeValidator(_item_type(self._given))
         return lambda item: validator.validate(json.dumps(item))
@@ -85,7 +100,11 @@ def _is_field(value: object) -> bool:
 def _is_shorthand(given: dict[str, Any]) -> bool:
     marks = [key for key in _SCHEMA_MARKS if key in given and not _is_field(given[key])]
     if marks == ["type"]:
-        return any(_is_field(value) or value in _TYPE_NAMES for key, value in given.items() if key not in _LOOK_ALIKES)
+        return any(
+            _is_field(value) or value in _TYPE_NAMES
+            for key, value in given.items()
+            if key not in _LOOK_ALIKES
+        )
     return not marks
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Literal, TypeAlias
+from typing import TypeAlias, TypeGuard
 
 from midstream._agent.feed import Feed
 from midstream._core.errors import UsageError
@@ -13,8 +13,8 @@ from midstream._core.events import OpenRequest
 from midstream._core.messages import GadgetCall
 from midstream._gadget.invocation import call_unblocked
 
-Approver: TypeAlias = Callable[[GadgetCall], bool | str | None | Awaitable[bool | str | None]]
-Answerer: TypeAlias = Callable[[str], str | None | Awaitable[str | None]]
+Approver: TypeAlias = Callable[[GadgetCall], bool | str | Awaitable[bool | str | None] | None]
+Answerer: TypeAlias = Callable[[str], str | Awaitable[str | None] | None]
 
 # To a question, text. To an approval, True, or else False or the reason for denying. None: nobody answered.
 Answer: TypeAlias = bool | str | None
@@ -57,8 +57,9 @@ class Desk:
         finally:
             self.open.pop(request.invocation_id, None)
 
-    def answer(self, invocation_id: str, kind: Literal["question", "approval"], answer: Answer) -> None:
+    def answer(self, invocation_id: str, event_type: str, answer: Answer) -> None:
         """May be called from any thread."""
+        kind = "approval" if event_type == "approval_required" else "question"
         entry = self.open.get(invocation_id)
         if entry is None:
             raise UsageError(
@@ -66,20 +67,19 @@ class Desk:
                 "taking the next event, and only if the agent has no callback for it. Answer a paused run "
                 "with agent.run(history=..., answers=...)."
             )
-        is_approval = entry[0].type == "approval_required"
-        if is_approval != (kind == "approval"):
-            way = "run.approve or run.deny" if is_approval else "run.answer"
+        if entry[0].type != event_type:
+            way = "run.answer" if kind == "approval" else "run.approve or run.deny"
             raise UsageError(f"The request {invocation_id!r} is no {kind}. Use {way}.")
         self._resolve(entry[0], _checked(entry[0], answer))
 
-    def is_open(self, request: object) -> bool:
+    def is_open(self, request: object) -> TypeGuard[OpenRequest]:
         entry = self.open.get(getattr(request, "invocation_id", ""))
         return entry is not None and entry[0] is request
 
     def pass_over(self, event: object) -> None:
         """The reader has moved on from `event`. If that is an open request, nobody will answer it."""
         if self.is_open(event):
-            self._resolve(event, None)  # type: ignore[arg-type]
+            self._resolve(event, None)
 
     def pass_over_all(self) -> None:
         for request, _ in list(self.open.values()):
@@ -88,7 +88,9 @@ class Desk:
     def _resolve(self, request: OpenRequest, answer: Answer) -> None:
         if entry := self.open.pop(request.invocation_id, None):
             future = entry[1]
-            future.get_loop().call_soon_threadsafe(lambda: future.done() or future.set_result(answer))
+            future.get_loop().call_soon_threadsafe(
+                lambda: None if future.done() else future.set_result(answer)
+            )
 
     def _responder(self, request: OpenRequest) -> Callable[[], Awaitable[object]] | None:
         if request.type == "approval_required" and self._approve:

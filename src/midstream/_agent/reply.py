@@ -90,7 +90,9 @@ class Reply:
 
     def check_size(self) -> None:
         if self.characters > MAX_REPLY_CHARACTERS:
-            raise LimitExceeded(f"The reply is longer than {MAX_REPLY_CHARACTERS:,} characters. Set max_tokens.")
+            raise LimitExceeded(
+                f"The reply is longer than {MAX_REPLY_CHARACTERS:,} characters. Set max_tokens."
+            )
 
     def abandon_drafts(self) -> None:
         for invocation_id in self._drafts:

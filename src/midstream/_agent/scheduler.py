@@ -38,8 +38,6 @@ from midstream._gadget import Gadget, ask_question
 from midstream._gadget.context import Host, Unanswered
 from midstream._gadget.invocation import awaited, error_text, execute
 
-MOVED_ON = "the user moved on with a new message"
-
 
 @dataclass(frozen=True, slots=True)
 class Surroundings:
@@ -122,7 +120,11 @@ class Scheduler:
         unknown = "The call was running when the run stopped, so its outcome is unknown."
         return [
             job.result
-            or (job.call.outcome("interrupted", unknown) if job.started else _never_started(job.call, "the run stopped"))
+            or (
+                job.call.outcome("interrupted", unknown)
+                if job.started
+                else _never_started(job.call, "the run stopped")
+            )
             for job in list(self.jobs.values())
         ]
 
@@ -130,10 +132,14 @@ class Scheduler:
         if call.gadget_name not in self.gadgets:
             nearest = did_you_mean(call.gadget_name, self.gadgets)
             offered = ", ".join(self.gadgets) or "none"
-            return call.outcome("error", f"There is no gadget {call.gadget_name!r}.{nearest} Available: {offered}.")
+            return call.outcome(
+                "error", f"There is no gadget {call.gadget_name!r}.{nearest} Available: {offered}."
+            )
         for name in call.dependencies:
             if name not in self.jobs and name not in self.run.statuses:
-                return call.outcome("skipped", f"Not run: it depends on {name!r}, which is no earlier call's id.")
+                return call.outcome(
+                    "skipped", f"Not run: it depends on {name!r}, which is no earlier call's id."
+                )
         return None
 
     async def _conduct(self, job: Job, earlier: Sequence[Job]) -> bool:
@@ -175,7 +181,9 @@ class Scheduler:
             call = changed
         try:
             keywords = gadget._validate(call.parameters)
-            needs_approval = job.held.state == "approval" if job.held else await _needs_approval(gadget, keywords)
+            needs_approval = (
+                job.held.state == "approval" if job.held else await _needs_approval(gadget, keywords)
+            )
         except ValueError as error:
             return call.outcome("error", str(error))
         if needs_approval:
@@ -215,7 +223,9 @@ class Scheduler:
             return False
         if answer is None:
             job.request = request
-            job.held = HeldCall(request.call, "approval" if request.type == "approval_required" else "question")
+            job.held = HeldCall(
+                request.call, "approval" if request.type == "approval_required" else "question"
+            )
         return answer
 
     async def _settle(self, job: Job, result: GadgetResult) -> None:
@@ -283,11 +293,15 @@ async def _needs_approval(gadget: Gadget, keywords: dict[str, Any]) -> bool:
     try:
         return bool(await awaited(gadget.needs_approval(to_jsonable_python(keywords, fallback=str))))
     except Exception as error:
-        raise ValueError(f"Not run: the check for whether it needs approval failed ({error_text(error)}).") from None
+        raise ValueError(
+            f"Not run: the check for whether it needs approval failed ({error_text(error)})."
+        ) from None
 
 
 def _denied(call: GadgetCall, reason: str | bool) -> GadgetResult:
-    return call.outcome("denied", f"The user denied this call: {reason}" if reason else "The user denied this call.")
+    return call.outcome(
+        "denied", f"The user denied this call: {reason}" if reason else "The user denied this call."
+    )
 
 
 def _never_started(call: GadgetCall, why: str) -> GadgetResult:

@@ -1,0 +1,232 @@
+"""A run with an output type, seen as its object grows."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from typing import Any, Generic, TypeAlias
+
+from midstream._agent.background import Stream, run_sync
+from midstream._agent.run import Run
+from midstream._core.errors import IncompleteRun, StreamInterrupted, UsageError
+from midstream._core.messages import GadgetCall
+from midstream._core.results import Output, RunResult, require_done
+from midstream._gadget.invocation import awaited
+from midstream._parsing.partial_json import PartialJson
+
+StepHandler: TypeAlias = Callable[[str], object]
+
+# A reader that is behind gets its partials made a few at a time, so that they are not all in memory.
+_DELTAS_AT_ONCE = 64
+
+
+class ObjectStream(Generic[Output]):
+    """The run goes on whether or not anyone reads. Read at most one stream; leaving it stops the run."""
+
+    def __init__(self, run: Run[Output], on_step_finish: StepHandler | None) -> None:
+        self.error: Exception | None = None
+        self._run = run
+        self._deltas: deque[str | Exception] = deque()  # an exception withdraws the deltas before it
+        self._arrived = asyncio.Event()
+        self._reading: str | None = None
+        self._ended = False
+        self._pump = asyncio.create_task(self._follow(on_step_finish))
+
+    @property
+    def text_stream(self) -> Stream[str]:
+        """The object's JSON, as it is written."""
+        return Stream(lambda: self._read("text_stream", _Text))
+
+    @property
+    def partial_stream(self) -> Stream[Any]:
+        """The object so far, as plain dicts and lists. After a retry or a repair it starts over."""
+        return Stream(lambda: self._read("partial_stream", _Partials))
+
+    @property
+    def element_stream(self) -> Stream[Any]:
+        """The items of a list output, each validated as it closes."""
+        output = self._run._loop.output
+        assert output
+        return Stream(lambda: self._read("element_stream", lambda: _Elements(output.validate_item)))
+
+    @property
+    def result(self) -> Awaitable[RunResult[Output]]:
+        """The run's result, with its usage and history, however it stopped. A failure is raised."""
+        return self._outcome(lambda result: result)
+
+    @property
+    def object(self) -> Awaitable[Output]:
+        """The validated object."""
+        return self._outcome(lambda result: require_done(result).object)
+
+    @property
+    def tool_calls(self) -> Awaitable[list[GadgetCall]]:
+        return self._outcome(lambda result: result.tool_calls)
+
+    def cancel(self) -> None:
+        self._run.cancel()
+
+    async def _follow(self, on_step_finish: StepHandler | None) -> None:
+        written = False
+        try:
+            async with self._run as run:
+                async for event in run:
+                    if event.type == "object":
+                        written = True
+                        self._deltas.append(event.delta)
+                        self._arrived.set()
+                    elif event.type == "retry" and written:
+                        written = False
+                        if self._reading:
+                            self._deltas.append(event.error)
+                            self._arrived.set()
+                        else:
+                            self._deltas.clear()
+                    elif event.type == "step_finish" and on_step_finish:
+                        await awaited(on_step_finish(event.step.to_json()))
+            require_done(run.result)
+        except Exception as error:
+            self.error = error
+        finally:
+            self._ended = True
+            self._arrived.set()
+
+    async def _outcome(self, pick: Callable[[RunResult[Output]], Any]) -> Any:
+        try:
+            await asyncio.wait([self._pump])
+        finally:
+            await self._stopped()
+        if self.error and not isinstance(self.error, IncompleteRun):
+            raise self.error
+        return pick(self._run.result)
+
+    async def _stopped(self) -> None:
+        if not self._pump.done():
+            self.cancel()
+            await asyncio.wait([self._pump])
+
+    async def _read(self, name: str, start: Callable[[], _Text]) -> AsyncGenerator[Sequence[Any], None]:
+        if self._reading:
+            raise UsageError(
+                f"{self._reading} has been read, and only one stream can be. Await .object instead."
+            )
+        view, deltas = start(), self._deltas
+        self._reading = name
+        withdrawn = None
+        try:
+            while (deltas or not self._ended) and not withdrawn:
+                batch: list[Any] = []
+                for _ in range(min(len(deltas), _DELTAS_AT_ONCE)):
+                    delta = deltas.popleft()
+                    if isinstance(delta, str):
+                        batch += view.feed(delta)
+                    elif view.committed:
+                        withdrawn = delta
+                        break
+                    else:
+                        view = start()
+                if batch:
+                    yield batch
+                elif not (deltas or self._ended or withdrawn):
+                    self._arrived.clear()
+                    await self._arrived.wait()
+        except BaseException:
+            await self._stopped()
+            raise
+        if withdrawn:
+            raise StreamInterrupted(
+                f"What {name} gave is withdrawn: {withdrawn} The run goes on, so await .object."
+            ) from withdrawn
+        if self.error:
+            raise self.error
+        yield view.rest(self._run.result.object)
+
+
+class _Text:
+    """Turns the deltas of one attempt at the object into a stream's items."""
+
+    committed = False  # it has given what it cannot take back
+
+    def feed(self, delta: str) -> Sequence[Any]:
+        self.committed = True
+        return (delta,)
+
+    def rest(self, validated: Any) -> Sequence[Any]:
+        return ()
+
+
+class _Partials(_Text):
+    def __init__(self) -> None:
+        self._parser = PartialJson()
+        self._last: Any = self
+
+    def feed(self, delta: str) -> Sequence[Any]:
+        self._parser.feed(delta)
+        if self._last is self and delta[0] not in "{[":  # a bare value comes whole
+            self._parser.finish()
+        previous, self._last = self._last, self._parser.partial()
+        return () if self._last is previous else (self._last,)
+
+
+class _Elements(_Text):
+    def __init__(self, validate: Callable[[Any], Any]) -> None:
+        self._parser = PartialJson()
+        self._validate = validate
+        self._given = 0
+        self._halted = False
+
+    def feed(self, delta: str) -> Sequence[Any]:
+        if self._halted:
+            return ()
+        self._parser.feed(delta)
+        items = []
+        try:
+            for item in self._parser.take_items():
+                items.append(self._validate(item))
+        except Exception:  # the whole answer is judged at its end, and repaired if it can be
+            self._halted = True
+        self._given += len(items)
+        self.committed = self._given > 0
+        return items
+
+    def rest(self, validated: Any) -> Sequence[Any]:
+        return list(getattr(validated, "root", validated))[self._given :] if self._halted else ()
+
+
+class SyncObjectStream(Generic[Output]):
+    """`ObjectStream` for sync code: iterate its streams with `for`. `object` and its like block."""
+
+    def __init__(self, stream: ObjectStream[Output]) -> None:
+        self._stream = stream
+
+    @property
+    def text_stream(self) -> Iterable[str]:
+        return self._stream.text_stream
+
+    @property
+    def partial_stream(self) -> Iterable[Any]:
+        return self._stream.partial_stream
+
+    @property
+    def element_stream(self) -> Iterable[Any]:
+        return self._stream.element_stream
+
+    @property
+    def result(self) -> RunResult[Output]:
+        return run_sync(lambda: self._stream.result)
+
+    @property
+    def object(self) -> Output:
+        return run_sync(lambda: self._stream.object)
+
+    @property
+    def tool_calls(self) -> list[GadgetCall]:
+        return run_sync(lambda: self._stream.tool_calls)
+
+    @property
+    def error(self) -> Exception | None:
+        return self._stream.error
+
+    def cancel(self) -> None:
+        self._stream.cancel()
