@@ -1,14 +1,17 @@
 """Real responses of real providers, replayed."""
 
+import contextlib
 import itertools
 import json
 import random
 
 import pytest
 from models.harness import Reply, answer, attempt, connect
+from models.scenes import agent_on
 from support.server import HttpError, RawReply, Server
 from support.shared import shared_path
 
+from midstream import Gadget, History
 from midstream._core import errors
 from midstream._core.messages import Message, prompt_message
 from midstream._core.usage import Usage
@@ -79,6 +82,30 @@ async def test_stream_gives_what_the_official_sdk_read(name):
         "length" if cut else "refusal" if expected["refusal"] else "done",
     )
     assert reply.usage == comparable(wire, expected["usage"] or {}, body)
+
+
+@pytest.mark.parametrize("name", STREAMS)
+async def test_an_agent_runs_the_whole_calls_of_a_recording_and_no_others(name):
+    wire, about, body = load(name)
+    expected, ran = about["expected"], []
+
+    def gadget(name):
+        async def execute(**arguments):
+            ran.append({"name": name, "arguments": arguments})
+
+        return Gadget(name=name, description="Any.", schema={"type": "object"}, execute=execute)
+
+    gadgets = [gadget(name) for name in {call["name"] for call in expected["tool_calls"]}]
+    with Server([RawReply(body), "Done"]) as server:
+        run, events = agent_on(server, wire, "native", *gadgets, max_retries=0).run("Hello"), []
+        with pytest.raises(errors.ModelError) if expected["error"] else contextlib.nullcontext():
+            async for event in run:
+                events.append(event)
+    first = list(itertools.takewhile(lambda event: event.type != "step_finish", events))
+    for kind, said in (("text", expected["text"] + expected["refusal"]), ("thinking", expected["reasoning"])):
+        assert "".join(event.content for event in first if event.type == kind) == said
+    assert ran == [call for call in expected["tool_calls"] if call["arguments"] is not None]
+    assert History.from_json(run.result.history.to_json()) == run.result.history
 
 
 @pytest.mark.parametrize("name", STREAMS)
