@@ -2,6 +2,7 @@
 
 import pytest
 from models.harness import attempt
+from pydantic import SecretStr
 from support.server import Server
 
 from midstream._core.errors import AuthenticationError, UsageError
@@ -98,6 +99,11 @@ def test_a_damaged_key_is_refused_and_not_shown(key):
     with pytest.raises(AuthenticationError, match="Copy it again") as caught:
         model("haiku", api_key=key)
     assert "secret" not in str(caught.value)
+
+
+def test_a_key_that_is_no_string_is_refused():
+    with pytest.raises(UsageError, match="plain strings"):
+        model("haiku", api_key=SecretStr("key"))
 
 
 @pytest.mark.parametrize("url", ["localhost:8000", "ftp://host", "http://", "http://host:port", "http://[x"])

@@ -34,9 +34,9 @@ def decode(wire, pieces):
     reader, decoder, reply = EventReader(), DECODERS[wire].Decoder("origin"), Reply()
     try:
         for piece in pieces:
-            events = []
-            reader.feed(piece, events)
-            decoder.feed(events, reply.deltas)
+            decoder.feed(reader.feed(piece), reply.deltas)
+            if decoder.over:
+                break
     except errors.ModelError as error:
         reply.error = error
     return reply.deltas + decoder.remainder(), decoder.stop, repr(reply.error)

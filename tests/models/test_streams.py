@@ -57,6 +57,13 @@ async def test_a_connection_lost_after_the_ending_is_no_error(wire, fault):
 async def test_geminis_stop_is_withdrawn_when_more_follows():
     reply = await answer("gemini", ["One", Finish(), "Two", Cut()])
     assert (reply.text, reply.stop, type(reply.error)) == ("OneTwo", None, errors.StreamInterrupted)
+    half = await answer("gemini", ["One", Finish(), b'data: {"candidates": [{"con', Cut()])
+    assert (half.stop, type(half.error)) == (None, errors.StreamInterrupted)
+
+
+async def test_usage_that_cannot_be_read_is_a_typed_error():
+    reply = await answer("chat", RawReply([chunk(content="Hi"), sse({"usage": "many"}), DONE]))
+    assert (reply.text, type(reply.error)) == ("Hi", errors.ModelError)
 
 
 @pytest.mark.parametrize("wire", ["responses", "anthropic"])

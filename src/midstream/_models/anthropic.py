@@ -1,6 +1,7 @@
 """Anthropic's Messages wire."""
 
 import re
+from collections.abc import Iterable
 
 from pydantic_core import from_json, to_json
 
@@ -41,7 +42,7 @@ def encode(request: Request, target: Target) -> bytes:
         "tool_choice": {"type": "none"} if wire.calls_are_off(request) else None,
     }
     tools = [wire.declaration(gadget, "input_schema") for gadget in wire.native_gadgets(request)]
-    history = wire.alternating(wire.encoded(request, target, _blocks), b"assistant", b"content")
+    history = wire.alternating(request, wire.encoded(request, target, _blocks), b"assistant", b"content")
     return wire.body(settings, request.provider_options, tools=tools, messages=history)
 
 
@@ -103,7 +104,7 @@ class Decoder(wire.Decoder):
         self._usage: Json = {}
         self._reason = ""
 
-    def feed(self, events: list[Json], out: list[Delta]) -> None:
+    def feed(self, events: Iterable[Json], out: list[Delta]) -> None:
         for event in events:
             kind = event.get("type")
             if kind == "content_block_delta":

@@ -58,6 +58,8 @@ class Access:
     """A client's way to its models. What it was not given is read from the environment at each lookup."""
 
     def __init__(self, base_url: str | None, api_key: str | None, idle_timeout: float | None) -> None:
+        if not isinstance(base_url, str | None) or not isinstance(api_key, str | None):
+            raise UsageError("base_url and api_key are plain strings. Unwrap a URL or secret object first.")
         self._base_url = _parsed_url(base_url, "base_url") if base_url else None
         self._key = _checked_key(api_key, "api_key") if api_key else ""
         self._idle_timeout = idle_timeout

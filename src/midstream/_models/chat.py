@@ -1,8 +1,8 @@
 """The Chat Completions wire: OpenAI's older API, and the one that most other hosts speak."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Any
 
 from pydantic_core import to_json
@@ -55,18 +55,22 @@ def encode(request: Request, target: Target) -> bytes:
 def _history(request: Request, target: Target) -> list[bytes]:
     """Many chat templates insist that roles alternate, so neighbours of one role are joined."""
     turns: list[bytes] = []
-    last_role = None
-    for role, group in groupby(wire.encoded(request, target, _items), lambda turn: turn[0].role):
-        (first, turn), *rest = group
-        if rest:
-            parts = list(first.parts)
-            for message, _ in rest:
-                parts += (Text("\n\n"), *message.parts) if role == "assistant" else message.parts
-            turn = to_json(_items(Message(role, tuple(parts)), target))[1:-1]
-        if (last_role, role, target.host.name) == ("gadget", "user", "mistral"):
+    joined: dict[int, list[Message]] = {}
+    last = None
+    for message, turn in zip(request.messages, wire.encoded(request, target, _items), strict=True):
+        if not turn:
+            continue
+        if last and last.role == message.role:
+            joined.setdefault(len(turns) - 1, [last]).append(message)
+            continue
+        if last and last.role == "gadget" and message.role == "user" and target.host.name == "mistral":
             turns.append(b'{"role":"assistant","content":"OK"}')
         turns.append(turn)
-        last_role = role
+        last = message
+    for place, (first, *rest) in joined.items():
+        gap = [Text("\n\n")] if first.role == "assistant" else []
+        parts = (*first.parts, *(part for message in rest for part in (*gap, *message.parts)))
+        turns[place] = to_json(_items(Message(first.role, parts), target))[1:-1]
     return turns
 
 
@@ -170,7 +174,7 @@ class Decoder(wire.Decoder):
         self._refused = False
         self._usage: Json | None = None
 
-    def feed(self, events: list[Json], out: list[Delta]) -> None:
+    def feed(self, events: Iterable[Json], out: list[Delta]) -> None:
         for event in events:
             if counts := event.get("usage") or ("x_groq" in event and (event["x_groq"] or {}).get("usage")):
                 self._usage = counts

@@ -1,6 +1,7 @@
 """Gemini's `streamGenerateContent` wire."""
 
 import re
+from collections.abc import Iterable
 from urllib.parse import quote
 
 from pydantic_core import to_json
@@ -41,7 +42,7 @@ def encode(request: Request, target: Target) -> bytes:
     gadgets = wire.native_gadgets(request)
     functions = [wire.declaration(gadget, "parametersJsonSchema", gemini_tool_schema) for gadget in gadgets]
     tools = [b'{"functionDeclarations":[%b]}' % b",".join(functions)] if functions else []
-    history = wire.alternating(wire.encoded(request, target, _parts), b"model", b"parts")
+    history = wire.alternating(request, wire.encoded(request, target, _parts), b"model", b"parts")
     return wire.body(settings, request.provider_options, tools=tools, contents=history)
 
 
@@ -94,9 +95,10 @@ def _part(part: Part) -> Json | None:
 class Decoder(wire.Decoder):
     """There is no last event, and more can follow a `STOP`: only the end of the body settles it."""
 
+    stop_is_final = False
     _usage: Json | None = None
 
-    def feed(self, events: list[Json], out: list[Delta]) -> None:
+    def feed(self, events: Iterable[Json], out: list[Delta]) -> None:
         for event in events:
             if (usage := event.get("usageMetadata")) and "promptTokenCount" in usage:
                 self._usage = usage

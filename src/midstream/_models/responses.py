@@ -1,5 +1,7 @@
 """OpenAI's Responses wire, used without stored state: each request carries the whole conversation."""
 
+from collections.abc import Iterable
+
 from midstream._core.messages import GadgetCall, Image, Message, Part, ProviderData, Text
 from midstream._core.model import CallDelta, Delta, Request, Stop, ThinkingDelta
 from midstream._models import wire
@@ -28,7 +30,7 @@ def encode(request: Request, target: Target) -> bytes:
         settings["reasoning"] = {"effort": effort} | ({} if effort == "none" else {"summary": "auto"})
     functions = [wire.declaration(gadget, "parameters") for gadget in wire.native_gadgets(request)]
     tools = [b'{"type":"function","strict":false,%b' % fields[1:] for fields in functions]
-    history = [data for _, data in wire.encoded(request, target, _items)]
+    history = wire.encoded(request, target, _items)
     return wire.body(settings, request.provider_options, tools=tools, input=history)
 
 
@@ -93,7 +95,7 @@ class Decoder(wire.Decoder):
         self._with_arguments: set[int] = set()
         self._refused = False
 
-    def feed(self, events: list[Json], out: list[Delta]) -> None:
+    def feed(self, events: Iterable[Json], out: list[Delta]) -> None:
         for event in events:
             kind = event.get("type")
             if kind == "response.output_text.delta":

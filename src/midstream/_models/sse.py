@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Iterator
 
 from pydantic_core import from_json
 
@@ -22,44 +23,51 @@ _ESCAPE = re.compile(
 class EventReader:
     """Gives an event as soon as its line is whole, with no wait for the blank line after it.
 
-    `stray` collects whatever is not in the format, such as a plain JSON body. `secret` is blotted out.
+    `stray` collects whatever is not in the format, such as a plain JSON body, and `spoke` tells whether
+    anything was. `unfinished` is the data of an event that is not yet whole. `secret` is blotted out.
     """
 
     def __init__(self, secret: bytes = b"") -> None:
         self.stray = bytearray()
+        self.spoke = False
         self._secret = secret
         self._line = bytearray()
         self._after_return = False
-        self._data = bytearray()
+        self.unfinished = bytearray()
         self._is_error = False
         self._high_surrogate = b""
 
-    def feed(self, data: bytes, events: list[Json]) -> None:
-        """Add the events that `data` completes to `events`, which keeps them if a later line raises."""
+    def feed(self, data: bytes) -> Iterator[Json]:
+        """The events that `data` completes. A list of them would double the cost, in garbage collection."""
         if self._line or self._after_return or data[-1] != 10:
             data = self._whole_lines(data)
         if self._secret:
             data = data.replace(self._secret, b"[key]")
-        unusual = self._is_error or bool(self._data)
+        unusual = self._is_error or bool(self.unfinished)
         for line in data.splitlines():
-            if not line:
-                if unusual:
-                    self._end_event(events)
-                    unusual = False
-            elif line[:7] == b"data: {" and not unusual:
-                try:
-                    events.append(from_json(line[6:]))
-                except ValueError:
-                    unusual = self._other_line(line, events)
-            elif line[:7] != b"event: " or line == b"event: error":
-                unusual = self._other_line(line, events)
+            if not unusual:
+                if line[:7] == b"data: {":
+                    try:
+                        event = from_json(line[6:])
+                    except ValueError:
+                        pass
+                    else:
+                        self.spoke = True
+                        yield event
+                        continue
+                elif not line or (line[:7] == b"event: " and line != b"event: error"):
+                    continue
+            if event := self._other_line(line) if line else self._end_event():
+                self.spoke = True
+                yield event
+            unusual = self._is_error or bool(self.unfinished)
 
-    def close(self, events: list[Json]) -> None:
+    def close(self) -> Iterator[Json]:
         """The body has ended. A last event counts without its newline, but only if it is whole."""
         if any(field.startswith(self._line) for field in (b"data:", *_FIELDS)):
             self._line.clear()
         with contextlib.suppress(ModelError):
-            self.feed(b"\n\n", events)
+            yield from self.feed(b"\n\n")
 
     def _whole_lines(self, data: bytes) -> bytes:
         if self._after_return:
@@ -73,37 +81,34 @@ class EventReader:
         self._line = bytearray(data[end:])
         return lines
 
-    def _other_line(self, line: bytes, events: list[Json]) -> bool:
-        """Whether the event now needs its blank line."""
+    def _other_line(self, line: bytes) -> Json | None:
         line = line.removeprefix(b"\xef\xbb\xbf")
         if line.startswith((b"data:", b"error:")):
             self._is_error |= line.startswith(b"error:")
-            first = not self._data
-            _extend(self._data, line.partition(b":")[2] + b"\n")
-            if first:
-                self._end_event(events, may_go_on=True)
-        elif line.replace(b" ", b"") == b"event:error":
+            first = not self.unfinished
+            _extend(self.unfinished, line.partition(b":")[2] + b"\n")
+            return self._end_event(may_go_on=True) if first else None
+        if line.replace(b" ", b"") == b"event:error":
             self._is_error = True
         elif not line.startswith(_FIELDS):
             _extend(self.stray, line + b"\n")
-        return self._is_error or bool(self._data)
+        return None
 
-    def _end_event(self, events: list[Json], *, may_go_on: bool = False) -> None:
-        data = bytes(self._data).strip()
-        if data == b"[DONE]":
-            events.append(DONE)
-        elif data.startswith(b"{"):
+    def _end_event(self, *, may_go_on: bool = False) -> Json | None:
+        data = bytes(self.unfinished).strip()
+        event = DONE if data == b"[DONE]" else None
+        if data.startswith(b"{"):
             try:
                 event = from_json(_ESCAPE.sub(self._paired, data))
             except ValueError as error:
                 if may_go_on:
-                    return
+                    return None
                 raise _unreadable(data, error) from None
-            events.append({"error": event} if self._is_error and "error" not in event else event)
-        elif self._is_error and data:
-            events.append({"error": data.decode(errors="replace")})
-        self._data.clear()
+        if self._is_error and data and "error" not in (event or ()):
+            event = {"error": event or data.decode(errors="replace")}
+        self.unfinished.clear()
         self._is_error = False
+        return event
 
     def _paired(self, escape: re.Match[bytes]) -> bytes:
         """Servers that count in UTF-16 can split one character between two events."""

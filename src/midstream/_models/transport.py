@@ -14,7 +14,6 @@ from urllib.parse import SplitResult, urlsplit
 from midstream._core.errors import ConnectionFailed, ModelError, StreamInterrupted, UsageError
 from midstream._core.model import Delta, ModelInfo, Request
 from midstream._models.failures import refused
-from midstream._models.schemas import Json
 from midstream._models.sse import EventReader
 from midstream._models.wire import Target, Wire, log
 
@@ -69,7 +68,6 @@ class HttpModel:
         watchdog = _Watchdog(content, self._idle_timeout)
         failure: ModelError | None = None
         lost: ModelError | None = None
-        spoke = False
         try:
             while True:
                 watchdog.waiting_since = monotonic()
@@ -80,23 +78,18 @@ class HttpModel:
                     # aiohttp raises ahead of the bytes that had already arrived.
                     data = content._read_nowait(-1)
                 watchdog.waiting_since = None
-                events: list[Json] = []
                 deltas: list[Delta] = []
                 try:
-                    try:
-                        reader.feed(data, events) if data else reader.close(events)
-                    finally:
-                        decoder.feed(events, deltas)
+                    decoder.feed(reader.feed(data) if data else reader.close(), deltas)
                 except _UNREADABLE as error:
                     failure = _unreadable(error)
-                spoke = spoke or bool(events)
                 if deltas:
                     yield deltas
                 if failure or decoder.over or not data:
                     break
             if not failure and not decoder.over:
-                failure = _stray_failure(response, reader.stray, spoke)
-            if not failure and not decoder.stop:
+                failure = _stray_failure(response, reader.stray, reader.spoke)
+            if not failure and (not decoder.stop or (reader.unfinished and not decoder.stop_is_final)):
                 failure = lost or _cut(content)
             try:
                 deltas = decoder.remainder()

@@ -4,9 +4,8 @@ import hashlib
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
-from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
 from pydantic_core import to_json
@@ -40,6 +39,8 @@ class Decoder(ABC):
     `stop` is how the reply has ended, if the body were to end now. `over` says that nothing more can follow.
     """
 
+    stop_is_final = True
+
     def __init__(self, origin: str) -> None:
         self.origin = origin
         self.stop: Stop | None = None
@@ -48,7 +49,7 @@ class Decoder(ABC):
         self._empty_call: int | None = None
 
     @abstractmethod
-    def feed(self, events: list[Json], out: list[Delta]) -> None:
+    def feed(self, events: Iterable[Json], out: list[Delta]) -> None:
         """Add the deltas of `events` to `out`, which keeps them if a later event raises."""
 
     def remainder(self) -> list[Delta]:
@@ -147,32 +148,37 @@ def own_parts(message: Message, origin: str) -> list[Part]:
     return parts
 
 
-def encoded(request: Request, target: Target, items: Items) -> list[tuple[Message, bytes]]:
-    """Each message that has items, with them as JSON with commas between. None is encoded twice."""
+def encoded(request: Request, target: Target, items: Items) -> list[bytes]:
+    """For each message, its items as JSON with commas between. No message is encoded twice."""
 
     def encode(message: Message) -> bytes:
         return to_json(items(message, target))[1:-1]
 
     key = f"{target.origin} {target.model}"
-    return [(message, data) for message in request.messages if (data := derived(message, key, encode))]
+    return [derived(message, key, encode) for message in request.messages]
 
 
-def alternating(turns: list[tuple[Message, bytes]], assistant: bytes, field: bytes) -> list[bytes]:
+def alternating(request: Request, turns: list[bytes], assistant: bytes, field: bytes) -> list[bytes]:
     """Turns of the user and the assistant, with neighbours on one side joined."""
-    return [
-        b'{"role":"%b","%b":[%b]}' % (role, field, b",".join([data for _, data in group]))
-        for role, group in groupby(turns, lambda turn: assistant if turn[0].role == "assistant" else b"user")
-    ]
+    openings = [b']},{"role":"%b","%b":[' % (role, field) for role in (b"user", assistant)]
+    pieces: list[bytes] = []
+    last = None
+    for message, turn in zip(request.messages, turns, strict=True):
+        if turn:
+            side = message.role == "assistant"
+            pieces += b"," if side is last else openings[side], turn
+            last = side
+    return [b"".join([pieces[0].removeprefix(b"]},"), *pieces[1:], b"]}"])] if pieces else []
 
 
 def body(settings: Json, options: Mapping[str, Any], **lists: list[bytes]) -> bytes:
     """A request body, from settings, the user's options and lists whose items are already encoded."""
     settings = _merged(settings, options)
-    fields = []
+    fields: list[bytes] = []
     for name, items in lists.items():
-        if items := [*items, *map(to_json, settings.pop(name, ()))]:
-            fields.append(b'"%b":[%b]' % (name.encode(), b",".join(items)))
-    return b"{%b}" % b",".join(filter(None, [to_json(settings)[1:-1], *fields]))
+        if items := [*filter(None, items), *map(to_json, settings.pop(name, ()))]:
+            fields += b",", b'"%b":[' % name.encode(), b",".join(items), b"]"
+    return b"".join([to_json(settings)[:-1], *(fields if settings else fields[1:]), b"}"])
 
 
 def _merged(settings: Json, options: Mapping[str, Any]) -> Json:
