@@ -1,13 +1,10 @@
 import gzip
 import json
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.shared import shared_path
-
-from midstream._core.errors import GadgetError
 
 
 @pytest.fixture
@@ -38,6 +35,17 @@ EDITS = {
     "a block with no margin": ("    b()\n", "b()", "if c:\n    b()", "    if c:\n        b()\n", "exact"),
     "later lines with margins": ("    b()\n", "b()", "b()\n    c()", "    b()\n    c()\n", "exact"),
     "leaving the block": ("    b()\n", "b()", "b()\n\ndef c(): ...", "    b()\n\ndef c(): ...\n", "exact"),
+    "a blank line within the block": ("  a\n  b\n", "a", "a\n\nc", "  a\n\n  c\n  b\n", "exact"),
+    "braces with no margin": ("\tb;\n", "b;", "if (c) {\n  b;\n}", "\tif (c) {\n\t\tb;\n\t}\n", "exact"),
+    "closing the block": ("  b;\n}\n", "b;", "b;\n} else {\n  c;", "  b;\n} else {\n  c;\n}\n", "exact"),
+    "lines that repeat": ("a\nb\nb \n", "a \nb\nb\n", "a \nc\nb\n", "a\nc\nb \n", "whitespace"),
+    "the first margin alone is lost": (
+        "    f(\n        a\n",
+        "f( \n        a",
+        "f( \n        g(\n            a",
+        "    f(\n        g(\n            a\n",
+        "indentation",
+    ),
     "dropping a line": ("  a\n  b\n  c\n", "b\n", "", "  a\n  c\n", "exact"),
     "spacing stays": (
         "x  = f(a,b)  \ny\n",
@@ -118,6 +126,14 @@ REFUSALS = {
         PROSE.replace("kettle", "ketle") + "Enjoy.\n",
         "already",
     ),
+    "applied, with no margin": ("  if c:\n    b()\n", "b()", "if c:\n  b()", "already"),
+    "an applied wrapper, with a typo": (
+        "try:\n  fetch(page)\nprint(result)\n",
+        "fetch(page)\nprint(reslt)\n",
+        "try:\n  fetch(page)\nprint(reslt)\n",
+        "already",
+    ),
+    "too long to match loosely": ("a\n" * 2001, "a \n" * 2001, "b", "over 2000 lines"),
     "stale": (PROSE.replace("2", "7"), PROSE, PROSE.replace("2", "3"), "3: Serve 7 cups."),
     "part of a number": ("retries = 15\n", "retries = 1", "retries = 2", "part of a number"),
     "an unseen line among those to go": (PROSE.replace("Serve", "Stir.\nServe"), PROSE, "", "search lacks"),
@@ -227,16 +243,24 @@ async def test_lines_outside_the_match_never_change(edit, data):
     assert after.endswith("".join(lines[stop:]))
 
 
-SCRAPS = st.lists(st.sampled_from([*"ab1 \t\n\n\r{:", "\r\n", "1: ", "\u201c", "long_word"])).map("".join)
+SCRAPS = st.lists(st.sampled_from([*"ab1 \t\n\n\r{}:", "\r\n", "1: ", "\u201c", "long_word"])).map("".join)
 
 
-@settings(QUICK, max_examples=500)
-@given(text=SCRAPS, search=SCRAPS, replace=SCRAPS)
-def test_any_request_gives_a_diff_or_a_refusal(workspace, root, text, search, replace):
-    (root / "f").write_bytes(text.encode())
-    parameters = {"file_path": "f", "search": search, "replace": replace}
-    try:
-        outcome = workspace.preview(SimpleNamespace(gadget_name="EditFile", parameters=parameters))
-    except GadgetError as refusal:
-        outcome = str(refusal)
-    assert outcome.startswith(("--- a/f\n+++ b/f\n@@", "f is unchanged."))
+@settings(QUICK, max_examples=250)
+@given(text=SCRAPS, stray=SCRAPS, replace=SCRAPS, data=st.data())
+async def test_any_request_is_refused_or_spares_the_lines_around(edit, text, stray, replace, data):
+    start, stop = sorted(data.draw(st.integers(0, len(text))) for _ in range(2))
+    search = data.draw(
+        st.sampled_from([stray, text[start:stop], text[start:stop].replace(" ", "  ") + stray[:2]])
+    )
+    above, below = "\ufeff\tUPPER  LINE \r\n", "\n  LOWER\tLINE"
+    result, after = await edit(
+        above + text + below, search, data.draw(st.sampled_from(["", search])) + replace
+    )
+    if result.error:
+        assert result.error.startswith("f is unchanged.")
+        assert after == above + text + below
+    else:
+        assert after.startswith(above)
+        # An exact search may take in the line break before the last line, or the start of its margin.
+        assert after.endswith(below.lstrip() if "exact" in result.result else below[1:])

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from midstream._core.errors import GadgetError
+from midstream import GadgetCall, GadgetError
 
 TEXT = "Le café est déjà prêt, à côté de la fenêtre.\nVoilà la deuxième ligne.\n"
 
@@ -32,6 +32,13 @@ async def test_a_range_of_lines(workspace, root, lines, expected):
     (root / "f").write_text("a\nb\nc")
     result = await workspace.read_file.invoke({"file_path": "f", **lines})
     assert (result.result or result.error) == expected
+
+
+@pytest.mark.parametrize("text", ["\x1b[31mx\x1b[0m\n" * 9, "x\n\f\n"])
+async def test_colour_codes_and_form_feeds_are_plain_text(workspace, root, text):
+    (root / "f").write_text(text + "end")
+    await workspace.edit_file("f", "end", "é")
+    assert workspace.read_file("f") == (root / "f").read_text("utf-8") == text + "é"
 
 
 def test_a_long_file_is_read_page_by_page(workspace, root):
@@ -135,11 +142,11 @@ async def test_a_file_saved_during_an_edit_is_not_overwritten(workspace, root, s
 
 def test_previews_write_nothing(workspace, root):
     def preview(name, **parameters):
-        return workspace.preview(SimpleNamespace(gadget_name=name, parameters=parameters))
+        return workspace.preview(GadgetCall(name, parameters, "call"))
 
     (root / "f").write_text("a\nb\n")
     (root / "image").write_bytes(bytes(range(256)))
-    assert preview("EditFile", file_path="f", search="b", replace="c") == (
+    assert preview("EditFile", filePath="f", search="b", replace="c") == (
         "--- a/f\n+++ b/f\n@@ -1,2 +1,2 @@\n a\n-b\n+c\n"
     )
     assert preview("WriteFile", file_path="d/new", content="x") == (

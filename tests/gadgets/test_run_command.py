@@ -1,10 +1,12 @@
-import asyncio
 import os
+import select
 import sys
 import tracemalloc
-from types import SimpleNamespace
 
 import pytest
+
+from midstream import Agent
+from midstream.testing import ScriptedModel
 
 # Ignores SIGTERM, as does its child. Both hold the output pipe, and the FIFO named in $0.
 STUBBORN = 'trap "" TERM; exec 3>"$0"; sleep 60 & echo started; '
@@ -20,7 +22,7 @@ def all_ended(root):
     """The FIFO `alive` gives its end of file only once every process that opened it has gone."""
     os.mkfifo(root / "alive")
     reader = os.open(root / "alive", os.O_RDONLY | os.O_NONBLOCK)
-    yield lambda: os.read(reader, 1) == b""
+    yield lambda: select.select([reader], [], [], 10)[0] and os.read(reader, 1) == b""
     os.close(reader)
 
 
@@ -74,18 +76,16 @@ async def test_a_child_left_behind_does_not_hold_up_the_result(run, all_ended):
     assert all_ended()
 
 
-async def test_output_is_progress_and_a_cancel_keeps_it(workspace, all_ended):
-    reports = asyncio.Queue()
-    context = SimpleNamespace(progress=reports.put_nowait)
-
-    async def run_until_cancelled():
-        try:
-            await workspace.run_command(["sh", "-c", STUBBORN + "wait", "alive"], context=context)
-        except asyncio.CancelledError as cancel:
-            return cancel.__notes__
-
-    task = asyncio.create_task(run_until_cancelled())
-    assert await reports.get() == "started\n"
-    task.cancel()
-    assert await task == ["The command was stopped.\nstarted\n"]
+async def test_output_is_progress_and_a_cancelled_run_keeps_it(workspace, all_ended):
+    call = ScriptedModel.call("RunCommand", {"argv": ["sh", "-c", STUBBORN + "wait", "alive"]})
+    reports = []
+    async with Agent(ScriptedModel([call]), gadgets=workspace).run("Go.") as run:
+        async for event in run:
+            if event.type == "gadget_progress":
+                reports.append(event.message)
+                run.cancel()
     assert all_ended()
+    assert (reports, run.result.stop_reason) == (["started\n"], "cancelled")
+    [result] = run.result.gadget_results
+    assert result.status == "interrupted"
+    assert result.error.endswith("The command was stopped.\nstarted\n")

@@ -3,8 +3,7 @@ import sys
 
 import pytest
 
-from midstream import gadgets
-from midstream._core.errors import MidstreamError
+from midstream import MidstreamError, gadgets
 from midstream.gadgets import PathSandboxException, Workspace, validate_path_is_within_cwd
 
 CALLS = {

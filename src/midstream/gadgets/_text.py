@@ -12,11 +12,13 @@ from midstream._core.errors import GadgetError
 
 MAX_FILE_BYTES = 20_000_000
 MAX_PAGE_CHARACTERS = 100_000
-# A few accents in a file of code cannot tell one single-byte code page from another, so Western is the only one.
+# A few accents in a file of code cannot tell single-byte code pages apart, so Western is the only one.
 _ENCODINGS = (
     "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252 iso8859-1 "
     "cp932 euc_jis_2004 gb18030 big5hkscs cp949"
 )
+# chardet takes colour codes for binary data, and a form feed for a sign that ASCII text is not UTF-8.
+_TEXT_CONTROLS = bytes.maketrans(b"\x1b\f", b"  ")
 
 
 def check_regular(mode: int) -> None:
@@ -45,7 +47,10 @@ def codec_of(data: bytes) -> str:
     import chardet
 
     found = chardet.detect(
-        data, max_bytes=MAX_FILE_BYTES, include_encodings=_ENCODINGS.split(), compat_names=False
+        data.translate(_TEXT_CONTROLS),
+        max_bytes=MAX_FILE_BYTES,
+        include_encodings=_ENCODINGS.split(),
+        compat_names=False,
     )
     if found["encoding"] is None:
         raise OSError(f"it seems to be binary ({found['mime_type']}), not text. Inspect it with RunCommand")

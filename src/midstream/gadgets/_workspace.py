@@ -2,23 +2,17 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any
 
-from pydantic import Field, ValidationError, validate_call
+from pydantic import Field
 
 from midstream._core.errors import GadgetError, UsageError
+from midstream._core.messages import GadgetCall
 from midstream._gadget import Gadget, GadgetContext, gadget
 from midstream.gadgets import _atomic, _changes, _command, _listing, _text
 from midstream.gadgets._sandbox import confine, explained
-
-
-class _Call(Protocol):
-    @property
-    def gadget_name(self) -> str: ...
-    @property
-    def parameters(self) -> Mapping[str, Any]: ...
 
 
 class Workspace:
@@ -45,7 +39,7 @@ class Workspace:
     def __iter__(self) -> Iterator[Gadget[..., Any]]:
         return iter((self.ListDirectory, self.ReadFile, self.WriteFile, self.EditFile, self.RunCommand))
 
-    def preview(self, call: _Call) -> str | None:
+    def preview(self, call: GadgetCall) -> str | None:
         """The unified diff that a `WriteFile` or `EditFile` call would make; None for any other gadget.
 
         Nothing is written.
@@ -59,13 +53,12 @@ class Workspace:
         }
         if call.gadget_name not in plans:
             return None
-        root = self._root()
+        root, writer = self._root(), getattr(self, call.gadget_name)
         try:
-            change = validate_call(plans[call.gadget_name])(root, **call.parameters)
-        except ValidationError as error:
-            faults = "; ".join(f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors())
-            raise GadgetError(f"Invalid parameters for {call.gadget_name}. {faults}") from None
-        return _changes.unified_diff(root, change)
+            keywords = writer._validate(writer._respell(call.parameters))
+        except ValueError as error:
+            raise GadgetError(str(error)) from None
+        return _changes.unified_diff(root, plans[call.gadget_name](root, **keywords))
 
     def _list_directory(
         self, directory_path: str = ".", max_depth: Annotated[int, Field(ge=1, le=10)] = 2

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
-from rapidfuzz.distance import Indel, Levenshtein
+from rapidfuzz.distance import Indel, Levenshtein, Postfix, Prefix
 
 _MOST_CELLS = 400_000_000
 
@@ -16,20 +16,27 @@ def line_break(text: str) -> re.Pattern[str]:
 
 def pair_equal(old: Sequence[str], new: Sequence[str]) -> dict[int, int]:
     """The places of the lines that stay, in order."""
+    # Pairing from both ends first keeps a change in its place among lines that repeat.
+    head = Prefix.similarity(old, new)
+    tail = Postfix.similarity(old[head:], new[head:])
     # Lines that one side alone has cannot pair, and without them a sweeping change is quick to compare.
     shared = set(old) & set(new)
-    old_rows, new_rows = ([row for row, line in enumerate(side) if line in shared] for side in (old, new))
+    old_rows, new_rows = (
+        [row for row in range(head, len(side) - tail) if side[row] in shared] for side in (old, new)
+    )
     left, right = [old[row] for row in old_rows], [new[row] for row in new_rows]
     # Indel pairs as many lines as can be paired, but takes a bit of memory for every two of them.
     if len(left) * len(right) <= _MOST_CELLS:
         steps = Indel.opcodes(left, right)
     else:
         steps = Levenshtein.opcodes(left, right, score_hint=64)
-    return {
-        old_rows[block.a + step]: new_rows[block.b + step]
+    middle = [
+        (old_rows[block.a + step], new_rows[block.b + step])
         for block in steps.as_matching_blocks()
         for step in range(block.size)
-    }
+    ]
+    ending = [(len(old) - step, len(new) - step) for step in range(tail, 0, -1)]
+    return dict([*enumerate(range(head)), *middle, *ending])
 
 
 def gaps(pairs: dict[int, int], old_size: int, new_size: int) -> list[tuple[range, range]]:

@@ -18,6 +18,10 @@ class Indentation:
 
     def __init__(self, file: Lines, search: Lines, replace: Lines, places: dict[int, int]) -> None:
         self._seen = {row: (indent(search.all[row]), indent(file.all[at])) for row, at in places.items()}
+        (asked, found), *others = self._seen.values()
+        # A quote often starts at its first word, so that one line alone loses its margin.
+        lost = found and not asked and others and all(a == b for a, b in others)
+        self._lost_margin = found if lost else None
         self._pairs = sorted(set(self._seen.values()))
         self._asked = [indent(lines.all[row]) for lines in (search, replace) for row in lines.rows]
         self._used = set("".join(found for _, found in self._pairs))
@@ -28,18 +32,17 @@ class Indentation:
 
     def translate(self, margin: str, row: int) -> str:
         """The file's margin for a line that the request puts at `margin`, just before its line `row`."""
-        for rule in self._rules:
-            if (found := rule(margin)) is not None:
-                return found
-        # No rule explains every line, as when the first alone has lost its margin. Go by the neighbours.
-        before = [pair for at, pair in self._seen.items() if at < row][-1:]
-        after = [pair for at, pair in self._seen.items() if at >= row][:1]
-        for pairs in (before + after, self._pairs):
-            if len(same := {found for asked, found in pairs if asked == margin}) == 1:
-                return same.pop()
-        shifted = {_shift(asked, found, margin) for asked, found in before + after}
-        if len(shifted) == 1 and (found := shifted.pop()) is not None and set(found) <= self._used:
-            return found
+        if self._lost_margin is None:
+            # Where no rule explains every line, a margin that the search has too can still be looked up.
+            same = {found for asked, found in self._pairs if asked == margin}
+            choices = [*(rule(margin) for rule in self._rules), same.pop() if len(same) == 1 else None]
+        elif row <= min(self._seen):
+            choices = [None if margin else self._lost_margin]
+        else:
+            choices = [margin if margin or row > min(self._seen) + 1 else None]
+        for choice in choices:
+            if choice is not None:
+                return choice
         raise GadgetError(
             "The search is indented unlike the file, so it is unclear how to indent the new lines. "
             "Send it again with the file's own indentation."

@@ -7,17 +7,20 @@ from itertools import islice
 from midstream._core.errors import GadgetError
 from midstream.gadgets._edit import exact
 from midstream.gadgets._edit.diff import gaps, line_break, pair_equal
+from midstream.gadgets._edit.exact import ALREADY_APPLIED
 from midstream.gadgets._edit.lines import Lines, indent, key, squeeze, tokens
 from midstream.gadgets._edit.locate import (
     LEAST_SIMILARITY,
     Passage,
     equal_passages,
+    misfit,
     occurrences,
     similar_passages,
 )
-from midstream.gadgets._edit.merge import ALREADY_APPLIED, merge
+from midstream.gadgets._edit.merge import merge
 
 _MOST_PLACES = 10
+_MOST_INEXACT_LINES = 2_000
 _MOST_QUOTED_LINES = 30
 _LONGEST_COMPLETED_LINE = 5_000
 _LINE_NUMBER = r" *(\d+)(?:\t| ?[:|\u2192\u2502]|$)"
@@ -71,7 +74,14 @@ def _edit_lines(lines: list[str], search: str, replace: str, replace_all: bool) 
         return _split(text), f"exact match, {count} replaced"
     if len(offsets) > 1:
         raise _ambiguous((text.count("\n", 0, offset) for offset in offsets), ", or set replace_all")
-    return _split(exact.replace_once(text, offsets[0], search, replace)), "exact match"
+    start, end = offsets[0], offsets[0] + len(search)
+    exact.check(text, start, search, replace)
+    if not exact.lacks_margin(text, start, search, replace):
+        return _split(text[:start] + replace + text[end:]), "exact match"
+    file, tail = Lines(lines), text[end : text.index("\n", end - 1)]
+    old, new = _request(search + tail, replace + tail)
+    place = file.rows.index(text.count("\n", 0, start))
+    return _apply(file, Passage(place, place + 1), old, new), "exact match"
 
 
 def _split(text: str) -> list[str]:
@@ -85,6 +95,8 @@ def _request(search: str, replace: str) -> tuple[Lines, Lines]:
 
 def _edit_inexactly(file: Lines, search: str, replace: str, replace_all: bool) -> tuple[list[str], str]:
     old, new = _request(search, replace)
+    if len(old.all) > _MOST_INEXACT_LINES:
+        raise GadgetError(f"A search of over {_MOST_INEXACT_LINES} lines must match exactly. Quote fewer.")
     passages = equal_passages(file, old.keys)
     if not passages and (completed := _complete_lines(file, search, replace)):
         old, new = completed
@@ -102,13 +114,12 @@ def _edit_inexactly(file: Lines, search: str, replace: str, replace_all: bool) -
     if best.similarity >= LEAST_SIMILARITY and len(passages) > 1 and not replace_all:
         raise _ambiguous(sorted(file.rows[passage.start] for passage in passages))
     try:
-        if _is_applied(file, best, old, new):
-            raise GadgetError(ALREADY_APPLIED)
         if best.similarity < LEAST_SIMILARITY:
-            raise GadgetError("The search was not found.")
+            applied = any(place.start == best.start for place in equal_passages(file, new.keys))
+            raise GadgetError(ALREADY_APPLIED if applied else "The search was not found.")
         if replace_all:
             raise GadgetError("The search was not found exactly, as replace_all requires.")
-        return merge(file, best, old, new), _layer(file, best, old)
+        return _apply(file, best, old, new), _layer(file, best, old)
     except GadgetError as refusal:
         raise GadgetError(f"{refusal}\n{_quote(file, best)}") from None
 
@@ -139,9 +150,8 @@ def _complete_lines(file: Lines, search: str, replace: str) -> tuple[Lines, Line
         return None
     offset, _, head, tail = places[0]
     new = "\n".join(Lines(_split(replace)).keys)
-    if new != wanted and exact.is_applied(text, offset, list(occurrences(wanted, new)), new):
-        raise GadgetError(ALREADY_APPLIED)
-    exact.check_numbers_are_whole(head, search, replace, tail)
+    if new != wanted:
+        exact.check(text, offset, wanted, new)
     return _request(head + search + tail, head + replace + tail)
 
 
@@ -175,14 +185,25 @@ def _is_verbatim(file: Lines, passage: Passage, lines: Lines) -> bool:
     return _own_lines(file, passage) == _own_lines(lines, Passage(0, len(lines.keys)))
 
 
+def _apply(file: Lines, passage: Passage, old: Lines, new: Lines) -> list[str]:
+    if _is_applied(file, passage, old, new):
+        raise GadgetError(ALREADY_APPLIED)
+    return merge(file, passage, old, new)
+
+
 def _is_applied(file: Lines, best: Passage, old: Lines, new: Lines) -> bool:
-    holders = equal_passages(file, new.keys)
-    if best.similarity < 1:
-        # Far from any good match, a short replacement may be in the file by chance.
-        return any(best.similarity >= LEAST_SIMILARITY or place.start == best.start for place in holders)
+    """Whether the replacement fits the file better than the search does, or as well and around it."""
     if new.keys == old.keys:
         return _is_verbatim(file, best, new) and not _is_verbatim(file, best, old)
-    return any(place.start <= best.start and best.stop <= place.stop for place in holders)
+    holders = equal_passages(file, new.keys)
+    if not holders and best.similarity < 1:
+        holders = similar_passages(file, new.keys)
+    to_beat = misfit(file, best, old.keys)
+    return any(
+        misfit(file, place, new.keys) < to_beat + (place.start <= best.start and best.stop <= place.stop)
+        for place in holders
+        if place.similarity >= LEAST_SIMILARITY
+    )
 
 
 def _layer(file: Lines, passage: Passage, old: Lines) -> str:

@@ -45,7 +45,7 @@ def equal_passages(file: Lines, keys: list[str]) -> list[Passage]:
 def similar_passages(file: Lines, keys: list[str]) -> list[Passage]:
     """The best passage first, however poor, then any other that could as well be meant."""
     wanted = "\n".join(keys)
-    if not file.keys or len(wanted) > _LONGEST_FUZZY_SEARCH:
+    if not file.keys or not keys or len(wanted) > _LONGEST_FUZZY_SEARCH:
         return []
 
     def measure(start: int, stop: int, floor: float = 0) -> Passage:
@@ -71,6 +71,11 @@ def similar_passages(file: Lines, keys: list[str]) -> list[Passage]:
     fitted = sorted({fit(passage) for passage in rough[:_FINALISTS]})
     best = max(fitted, key=_similarity)
     return [best, *(passage for passage in fitted if _rivals(passage, best))]
+
+
+def misfit(file: Lines, passage: Passage, keys: list[str]) -> int:
+    """How many characters a passage has that `keys` lack, and the reverse."""
+    return Indel.distance("\n".join(keys), "\n".join(file.keys[passage.start : passage.stop]))
 
 
 def _similarity(passage: Passage) -> float:

@@ -11,8 +11,6 @@ from midstream.gadgets._edit.indentation import Indentation
 from midstream.gadgets._edit.lines import Lines, indent, key, pair, tokens
 from midstream.gadgets._edit.locate import Passage
 
-ALREADY_APPLIED = "The file already holds the replacement: this edit seems to be applied."
-
 
 def merge(file: Lines, passage: Passage, search: Lines, replace: Lines) -> list[str]:
     """The file's lines after the edit. Only those that the request changes, drops or adds differ."""
@@ -38,7 +36,7 @@ def merge(file: Lines, passage: Passage, search: Lines, replace: Lines) -> list[
     added = defaultdict[int, list[str]](list)
     for gone, fresh in gaps(fates, len(search.all), len(replace.all)):
         if lines := replace.all[fresh.start : fresh.stop]:
-            added[_insertion_point(file, search, places, changed, gone.start, lines)] += [
+            added[_insertion_point(file, search, places, changed, gone.start)] += [
                 margins.translate(indent(line), gone.start) + line.lstrip(" \t") if line.strip() else line
                 for line in lines
             ]
@@ -83,10 +81,8 @@ def _blank_places(file: Lines, search: Lines, places: dict[int, int]) -> dict[in
     return blanks
 
 
-def _insertion_point(
-    file: Lines, search: Lines, places: dict[int, int], changed: set[int], row: int, lines: list[str]
-) -> int:
-    """Where in the file the `lines` go that the request puts just before its line `row`."""
+def _insertion_point(file: Lines, search: Lines, places: dict[int, int], changed: set[int], row: int) -> int:
+    """Where in the file the lines go that the request puts just before its line `row`."""
     if row in changed and search.all[row].strip():
         return places[row]
     if row - 1 in changed and search.all[row - 1].strip():
@@ -102,17 +98,8 @@ def _insertion_point(
         if between and (below == above + 1 or any(map(key, between))):
             raise unclear
     if below == row or above is None:
-        point = min(at for other, at in places.items() if other >= row)
-    else:
-        point = max(at for other, at in places.items() if other < row) + 1
-
-    # Past either end of the search, nothing else would show that the lines are there already.
-    new = Lines(lines).keys
-    if new and above is None and Lines(file.all[:point]).keys[-len(new) :] == new:
-        raise GadgetError(ALREADY_APPLIED)
-    if new and below is None and Lines(file.all[point:]).keys[: len(new)] == new:
-        raise GadgetError(ALREADY_APPLIED)
-    return point
+        return min(at for other, at in places.items() if other >= row)
+    return max(at for other, at in places.items() if other < row) + 1
 
 
 def _reword(own: str, old: str, new: str) -> str:
