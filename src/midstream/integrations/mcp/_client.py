@@ -1,0 +1,202 @@
+"""The life of a connection to an MCP server."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import tempfile
+import threading
+from collections.abc import AsyncIterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import IO, Any
+
+import anyio
+import httpx2
+from mcp import Client, StdioServerParameters, stdio_client, types
+from mcp.client.streamable_http import streamable_http_client
+
+from midstream import Gadget, GadgetError, MidstreamError, UsageError
+from midstream.integrations.mcp._tools import Progress, as_gadgets
+
+_MAX_EVENT_BYTES = 64_000_000
+_STDERR_BYTES_SHOWN = 1_000
+
+
+@asynccontextmanager
+async def connect(
+    server: str | Sequence[str | os.PathLike[str]],
+    *,
+    prefix: str | None = None,
+    env: Mapping[str, str] | None = None,
+    headers: Mapping[str, str] | None = None,
+    timeout: float | None = 120,
+) -> AsyncIterator[Sequence[Gadget]]:
+    """An MCP server's tools as gadgets, which work until the block is left.
+
+    Args:
+        server: A command as a list of arguments, or the URL of a streamable HTTP endpoint.
+        prefix: Goes before each name, with a "_", to keep two servers' tools apart.
+        env: For a command. Beyond these, it inherits only a few variables such as PATH and HOME.
+        headers: For a URL. Sent with every request.
+        timeout: Seconds for connecting, and for each call.
+    """
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise UsageError(f"timeout must be seconds above 0; got {timeout!r}.")
+    with tempfile.TemporaryFile("a+b") as stderr:
+        if isinstance(server, str):
+            label, transport = _url_label(server), _over_http(server, _checked_headers(headers or {}))
+        else:
+            command = _command(server, env)
+            label, transport = command.command, stdio_client(command, stderr)  # type: ignore[arg-type]
+        connection = _Connection(transport, timeout)
+        try:
+            try:
+                tools = await asyncio.wrap_future(connection.tools)
+            except Exception as error:
+                raise MidstreamError(
+                    f"Cannot connect to the MCP server {label}: {_cause(error)}.{_last_words(stderr)}"
+                ) from error
+            yield as_gadgets(tools, connection.call, prefix, timeout)
+        finally:
+            await connection.close()
+
+
+class _Connection:
+    """Has a thread and a loop of its own.
+
+    So the SDK's task groups never wrap or cancel the caller's code, a second Ctrl-C cannot cut short the
+    killing of a server, and a sync run, which blocks the caller's loop, can still make calls.
+    """
+
+    def __init__(self, transport: AbstractAsyncContextManager[Any], timeout: float | None) -> None:
+        self.tools: Future[list[types.Tool]] = _uncancellable()
+        self._ended: Future[None] = _uncancellable()
+        self._closing = False
+        self._client = Client(transport, cache=None)
+        self._loop = asyncio.new_event_loop()
+        self._scope = anyio.CancelScope()
+        threading.Thread(target=self._run, args=(timeout,), name="midstream-mcp", daemon=True).start()
+
+    async def call(self, name: str, arguments: dict[str, Any], progress: Progress) -> types.CallToolResult:
+        if self._closing or self._ended.done():
+            raise GadgetError("Not run: the connection to the MCP server is closed.")
+        calling = self._client.call_tool(name, arguments, progress_callback=progress)
+        try:
+            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(calling, self._loop))
+        except Exception as error:
+            raise GadgetError(f"The MCP call failed: {_cause(error)}.") from error
+
+    async def close(self) -> None:
+        self._closing = True
+        with suppress(RuntimeError):  # its loop has closed
+            self._loop.call_soon_threadsafe(self._scope.cancel)
+        await asyncio.wrap_future(self._ended)
+
+    def _run(self, timeout: float | None) -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.run(self._hold(timeout))
+        except Exception as error:
+            if not self.tools.done():
+                self.tools.set_exception(error)
+        finally:
+            self._ended.set_result(None)
+
+    async def _hold(self, timeout: float | None) -> None:
+        with self._scope:
+            if timeout:
+                self._scope.deadline = anyio.current_time() + timeout
+            async with self._client:
+                tools = await _list_tools(self._client)
+                self._scope.deadline = float("inf")
+                self.tools.set_result(tools)
+                await anyio.sleep_forever()
+        raise TimeoutError(f"it gave no answer in {timeout} s. If it starts slowly, raise timeout")
+
+
+def _uncancellable() -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+async def _list_tools(client: Client) -> list[types.Tool]:
+    tools: list[types.Tool] = []
+    if client.server_capabilities.tools is None:
+        return tools
+    cursor, seen = None, set[str | None]()
+    while cursor not in seen:
+        seen.add(cursor)
+        page = await client.list_tools(cursor=cursor)
+        tools += page.tools
+        if not (cursor := page.next_cursor):
+            return tools
+    raise ValueError("its pages of tools go round in a circle")
+
+
+def _command(argv: Sequence[str | os.PathLike[str]], env: Mapping[str, str] | None) -> StdioServerParameters:
+    try:
+        program, *arguments = (os.fspath(argument) for argument in argv)
+        return StdioServerParameters(command=program, args=arguments, env=dict(env or {}))
+    except (TypeError, ValueError):  # pydantic's message would show the values of env
+        raise UsageError(
+            "An MCP command is a list of strings, such as ['python', 'server.py'], "
+            "and its env maps strings to strings."
+        ) from None
+
+
+def _url_label(url: str) -> str:
+    """The URL without the parts that can hold a secret."""
+    parts = re.match(r"(https?://)(?:[^/?#]*@)?([^/?#]+[^?#]*)", url, re.IGNORECASE)
+    if not parts:
+        raise UsageError(
+            "An MCP server is an http(s) URL, or a command as a list, such as ['python', 'server.py']."
+        )
+    return parts[1] + parts[2]
+
+
+def _checked_headers(headers: Mapping[str, str]) -> Mapping[str, str]:
+    for name, value in headers.items():  # the HTTP library's message would show the value
+        if not (isinstance(value, str) and value.strip().isascii() and value.strip().isprintable()):
+            raise UsageError(f"The header {name!r} must be one line of ASCII text.")
+    return {name: value.strip() for name, value in headers.items()}
+
+
+@asynccontextmanager
+async def _over_http(url: str, headers: Mapping[str, str]) -> AsyncIterator[Any]:
+    http = httpx2.AsyncClient(
+        headers=headers,
+        timeout=httpx2.Timeout(30, read=None),  # each call has its own timeout
+        limits=httpx2.Limits(max_connections=None),
+        event_hooks={"response": [_explain_refusal]},
+    )
+    async with (
+        http,
+        streamable_http_client(
+            url, http_client=http, max_sse_event_size=_MAX_EVENT_BYTES, keep_open_on_network_error=True
+        ) as streams,
+    ):
+        yield streams
+
+
+async def _explain_refusal(response: httpx2.Response) -> None:
+    if response.status_code in (401, 403):  # the SDK would drop the status
+        raise httpx2.RequestError(
+            f"it answered HTTP {response.status_code}. Check the credentials in headers"
+        )
+
+
+def _cause(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error.__cause__, httpx2.RequestError):
+        error = error.__cause__
+    return str(error).rstrip(".") or type(error).__name__
+
+
+def _last_words(stderr: IO[bytes]) -> str:
+    stderr.seek(max(0, stderr.seek(0, os.SEEK_END) - _STDERR_BYTES_SHOWN))
+    lines = stderr.read(_STDERR_BYTES_SHOWN).decode(errors="replace").strip().splitlines()
+    return f" Its last words: {' '.join(line.strip() for line in lines[-3:])!r}" if lines else ""

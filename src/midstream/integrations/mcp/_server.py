@@ -1,0 +1,114 @@
+"""Gadgets as an MCP server."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from itertools import count
+from typing import Any
+
+import anyio
+from mcp import MCPError, stdio_server, types
+from mcp.server import Server, ServerRequestContext
+from mcp.server.transport_security import TransportSecuritySettings
+from starlette.applications import Starlette
+
+from midstream import Agent, Gadget, GadgetResult
+from midstream.testing import ScriptedModel
+
+_NEEDS_A_PERSON = "Not run: this call needs a person's approval or answer, and the server has nobody to ask."
+
+
+async def serve_stdio(
+    gadgets: Iterable[Callable[..., Any]], *, name: str = "midstream", deps: Any = None
+) -> None:
+    """Serve gadgets on standard input and output, until the input ends. What they print goes to stderr."""
+    server = _Tools(gadgets, deps).server(name)
+    async with stdio_server() as (incoming, outgoing):
+        await server.run(incoming, outgoing, server.create_initialization_options())
+
+
+def http_app(
+    gadgets: Iterable[Callable[..., Any]],
+    *,
+    name: str = "midstream",
+    deps: Any = None,
+    hosts: Iterable[str] = ("127.0.0.1", "localhost", "[::1]"),
+) -> Starlette:
+    """An ASGI app that serves gadgets at /mcp, over streamable HTTP.
+
+    It answers only under the names in `hosts`, so that a web page cannot reach it by DNS rebinding.
+    """
+    allowed = [host + port for host in ([hosts] if isinstance(hosts, str) else hosts) for port in ("", ":*")]
+    origins = [f"{scheme}://{host}" for host in allowed for scheme in ("http", "https")]
+    security = TransportSecuritySettings(allowed_hosts=allowed, allowed_origins=origins)
+    return _Tools(gadgets, deps).server(name).streamable_http_app(transport_security=security)
+
+
+class _Tools:
+    def __init__(self, gadgets: Iterable[Callable[..., Any]], deps: Any) -> None:
+        self._gadgets = {gadget.name: gadget for gadget in Agent(gadgets=gadgets).gadgets}
+        self._deps = deps
+        self._unfinished: dict[asyncio.Event, Gadget] = {}
+
+    def server(self, name: str) -> Server[Any]:
+        return Server(name, on_list_tools=self._list, on_call_tool=self._call)
+
+    async def _list(self, context: object, page: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=[_as_tool(gadget) for gadget in self._gadgets.values()])
+
+    async def _call(
+        self, context: ServerRequestContext[Any], request: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        gadget = self._gadgets.get(request.name)
+        if gadget is None:
+            known = ", ".join(self._gadgets)
+            raise MCPError(types.INVALID_PARAMS, f"There is no tool {request.name!r}. There are: {known}.")
+        async with self._turn(gadget):
+            result = await self._run(gadget, request.arguments, context)
+        return types.CallToolResult(
+            content=[types.TextContent(text=result.text if result else _NEEDS_A_PERSON)],
+            is_error=result is None or result.status != "ok",
+        )
+
+    async def _run(
+        self, gadget: Gadget, arguments: dict[str, Any] | None, context: ServerRequestContext[Any]
+    ) -> GadgetResult | None:
+        """A run of one scripted call, so it passes the same gates as a model's. It pauses for a person."""
+        model = ScriptedModel([ScriptedModel.call(gadget.name, arguments)], protocol="native")
+        run = Agent(model, gadgets=[gadget], max_steps=1).run("Call it.", deps=self._deps)
+        reports = count(1)
+        try:
+            async for event in run:
+                if event.type == "gadget_progress" and event.message:
+                    await context.session.report_progress(next(reports), message=event.message)
+        finally:
+            run.cancel()
+            with anyio.CancelScope(shield=True):  # the SDK cancels every await, and the gadget must clean up
+                await run
+        return next(iter(run.result.gadget_results), None)
+
+    @asynccontextmanager
+    async def _turn(self, gadget: Gadget) -> AsyncIterator[None]:
+        """An exclusive gadget runs alone, across requests and clients, in order of arrival."""
+        earlier = [ended for ended, other in self._unfinished.items() if gadget.exclusive or other.exclusive]
+        self._unfinished[own := asyncio.Event()] = gadget
+        try:
+            for ended in earlier:
+                await ended.wait()
+            yield
+        finally:
+            del self._unfinished[own]
+            own.set()
+
+
+def _as_tool(gadget: Gadget) -> types.Tool:
+    return types.Tool(
+        name=gadget.name,
+        description=gadget.description,
+        input_schema=gadget.schema,
+        annotations=types.ToolAnnotations(
+            read_only_hint=False if gadget.exclusive else None, idempotent_hint=gadget.idempotent
+        ),
+    )
