@@ -1,0 +1,126 @@
+"""How a call looks: while it is written, waits and runs, when it has ended, and when it asks for approval."""
+
+import json
+import re
+import shlex
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from midstream import GadgetCall, GadgetResult
+from midstream._cli.text import counted, visible
+
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+_MARKS = {"ok": ("✓", "green"), "error": ("✗", "red")}
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+_EXCERPT_LINES = 3
+_GLIMPSE_CHARACTERS = 300
+
+
+def spinner() -> str:
+    return _SPINNER[int(time.monotonic() * 10) % len(_SPINNER)]
+
+
+@dataclass
+class OpenCall:
+    """A call that has no outcome yet."""
+
+    name: str
+    written: int = 0
+    call: GadgetCall | None = None
+    started: float | None = None
+    progress: str = ""
+
+    def line(self) -> RenderableType:
+        if self.call is None:
+            return _row(Text("✎", "cyan"), self.name, {}, f"writing, {counted(self.written, 'character')}")
+        if self.started is None:
+            return _row(Text("·", "dim"), self.name, self.call.parameters, "waiting")
+        state = f"running {time.monotonic() - self.started:.1f}s"
+        row = _row(Text(spinner(), "cyan"), self.name, self.call.parameters, state)
+        latest = self.progress.rstrip().rpartition("\n")[2].rpartition("\r")[2]
+        return Group(row, _indented(_clipped(latest, "dim"))) if latest else row
+
+
+def outcome(result: GadgetResult, *, in_full: bool) -> RenderableType:
+    mark, style = _MARKS.get(result.status, ("⊘", "yellow"))
+    seconds = f"{result.seconds:.1f}s" if result.seconds >= 1 else f"{result.seconds * 1000:.0f}ms"
+    state = {"ok": seconds, "error": f"failed {seconds}"}.get(result.status, result.status)
+    parts = [_row(Text(mark, style), result.gadget_name, result.parameters, state)]
+    lines = result.text.replace("\r\n", "\n").strip("\n").split("\n") if result.text else []
+    if in_full:
+        parts += [_indented(_exact(text, "dim")) for text in (*_parameters(result.parameters), *lines)]
+    elif result.status != "ok" and len(lines) == 1:
+        parts.append(_indented(_exact(lines[0][:_GLIMPSE_CHARACTERS], "dim")))
+    else:
+        if len(lines) > _EXCERPT_LINES + 1:
+            gap = f"… {len(lines) - _EXCERPT_LINES:,} more lines"
+            # What went wrong is usually at the end.
+            ending = [lines[0], gap, *lines[1 - _EXCERPT_LINES :]]
+            lines = [*lines[:_EXCERPT_LINES], gap] if result.status == "ok" else ending
+        parts += [_indented(_clipped(line, "dim")) for line in lines]
+    return Group(*parts)
+
+
+def proposal(call: GadgetCall, diff: str | None) -> RenderableType:
+    """All that a call would do, with nothing cut or hidden."""
+    lines = _parameters(call.parameters) if diff is None else diff.removesuffix("\n").split("\n")
+    body = Text("\n", overflow="fold").join(
+        _exact(line, "" if diff is None else _DIFF_STYLES.get(line[:1], "")) for line in lines
+    )
+    return Group(Text.assemble(("? ", "yellow"), (call.gadget_name, "bold")), _indented(body))
+
+
+def _parameters(parameters: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in parameters.items():
+        yield f"{_json(name)[1:-1]}: {_json(value)}"
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _summary(parameters: Mapping[str, Any]) -> str:
+    """The first parameter, which says most, and those of the others that are short."""
+    words: list[str] = []
+    for name, value in parameters.items():
+        if name == "argv" and isinstance(value, list):
+            value = shlex.join(map(str, value))
+        text = (value if isinstance(value, str) else _json(value))[:_GLIMPSE_CHARACTERS]
+        if name in ("content", "search", "replace"):
+            continue
+        if not words:
+            words.append(text)
+        elif len(text) <= 30:
+            words.append(f"{name}={text}")
+    return re.sub(r"\s+", " ", " ".join(words))
+
+
+def _row(mark: Text, name: str, parameters: Mapping[str, Any], state: str) -> Table:
+    """One line. In a narrow window the parameters give way, and the state stays."""
+    label = Text.assemble(mark, " ", (visible(name).replace("\n", " "), "bold"), no_wrap=True)
+    if summary := _summary(parameters):
+        label.append(f" {visible(summary)}")
+    row = Table.grid(padding=(0, 2))
+    row.add_column(overflow="ellipsis")
+    row.add_column(no_wrap=True, style="dim")
+    row.add_row(label, state)
+    return row
+
+
+def _exact(line: str, style: str) -> Text:
+    return Text(visible(line), style, overflow="fold")
+
+
+def _clipped(line: str, style: str) -> Text:
+    return Text(visible(line[:_GLIMPSE_CHARACTERS]), style, no_wrap=True, overflow="ellipsis")
+
+
+def _indented(text: Text) -> Padding:
+    return Padding(text, (0, 0, 0, 2))

@@ -1,0 +1,159 @@
+"""The commands and their flags."""
+
+import os
+from typing import Annotated, Any
+
+from typer import Argument, Context, Exit, Option, Typer
+
+_STYLE: dict[str, Any] = {
+    "no_args_is_help": True,
+    "rich_markup_mode": None,
+    "pretty_exceptions_enable": False,
+    "context_settings": {"help_option_names": ["-h", "--help"], "max_content_width": 100},
+}
+
+app = Typer(**_STYLE)
+gadget_app = Typer(help="Look at a gadget, or try one with no model.", **_STYLE)
+app.add_typer(gadget_app, name="gadget")
+
+
+def _setting(*flags: str, metavar: str, help: str) -> Any:
+    """A flag that a variable or the config file can stand in for."""
+    variable = "MIDSTREAM_" + flags[0].removeprefix("--").replace("-", "_").upper()
+    return Option(*flags, metavar=metavar, help=help, envvar=variable)
+
+
+Words = Annotated[list[str] | None, Argument(metavar="[PROMPT]", help="Piped input is added to it.")]
+Model = Annotated[
+    str | None, _setting("--model", "-m", metavar="NAME", help="An alias, provider:model or local.")
+]
+System = Annotated[str | None, _setting("--system", "-s", metavar="TEXT", help="The system prompt.")]
+Protocol = Annotated[
+    str | None, _setting("--protocol", metavar="NAME", help="How calls are written: auto, blocks or native.")
+]
+MaxSteps = Annotated[
+    int | None, _setting("--max-steps", metavar="N", help="How many replies may make calls. 20 unless given.")
+]
+MaxCost = Annotated[
+    float | None, _setting("--max-cost", metavar="USD", help="Stop a run once it has spent this much.")
+]
+Images = Annotated[
+    list[str] | None, Option("--image", "-i", metavar="FILE", help="Attach an image file or URL. Repeatable.")
+]
+Schema = Annotated[
+    str | None, Option("--schema", metavar="FILE", help="Answer with JSON that fits this JSON Schema.")
+]
+Sources = Annotated[
+    list[str] | None,
+    Option("--gadget", "-g", metavar="SOURCE", help="Add gadgets: FILE.py or MODULE[:NAME]. Repeatable."),
+]
+Yes = Annotated[bool, Option("--yes", "-y", help="Approve every write, edit and command.")]
+Json = Annotated[bool, Option("--json", help="Write each event as a line of JSON.")]
+Resume = Annotated[bool, Option("--continue", "-c", help="Go on with this folder's latest chat.")]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Show reasoning, and calls and results in full.")]
+Name = Annotated[str, Argument(metavar="NAME", help="The gadget's name.")]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print("midstream", version("midstream"))
+        raise Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Streaming LLM agents whose gadgets start while the model is still talking."""
+
+
+@app.command()
+def agent(
+    context: Context,
+    words: Words = None,
+    model: Model = None,
+    system: System = None,
+    images: Images = None,
+    schema: Schema = None,
+    gadgets: Sources = None,
+    yes: Yes = False,
+    resume: Resume = False,
+    max_steps: MaxSteps = None,
+    max_cost: MaxCost = None,
+    protocol: Protocol = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Work in this folder, with its files and commands.
+
+    With a prompt, one run. With none, on a terminal, a chat.
+    """
+    from midstream._cli.launch import launch
+    from midstream._cli.process import execute
+
+    execute(launch(context.params, with_gadgets=True))
+
+
+@app.command()
+def complete(
+    context: Context,
+    words: Words = None,
+    model: Model = None,
+    system: System = None,
+    images: Images = None,
+    schema: Schema = None,
+    resume: Resume = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Stream one reply, with no gadgets."""
+    from midstream._cli.launch import launch
+    from midstream._cli.process import execute
+
+    execute(launch(context.params, with_gadgets=False))
+
+
+@app.command()
+def models() -> None:
+    """List the aliases, the default model and the providers with a key."""
+    from midstream._cli.listings import list_models
+    from midstream._cli.process import execute
+
+    execute(list_models(os.environ.get("MIDSTREAM_MODEL") or None))
+
+
+@gadget_app.command("list")
+def gadget_list(gadgets: Sources = None) -> None:
+    """List the gadgets that an agent would have."""
+    from midstream._cli.listings import list_gadgets
+    from midstream._cli.process import execute
+
+    execute(list_gadgets(gadgets))
+
+
+@gadget_app.command("info")
+def gadget_info(name: Name, gadgets: Sources = None) -> None:
+    """Show a gadget's description, parameters and options."""
+    from midstream._cli.listings import describe_gadget
+    from midstream._cli.process import execute
+
+    execute(describe_gadget(name, gadgets))
+
+
+@gadget_app.command("run")
+def gadget_run(
+    name: Name,
+    parameters: Annotated[
+        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Or one JSON object of them all.")
+    ] = None,
+    gadgets: Sources = None,
+) -> None:
+    """Call a gadget at once, with no model and no approval."""
+    from midstream._cli.listings import run_gadget
+    from midstream._cli.process import execute
+
+    execute(run_gadget(name, parameters or [], gadgets))

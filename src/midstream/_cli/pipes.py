@@ -1,0 +1,72 @@
+"""What standard output carries when a program reads it."""
+
+import re
+from typing import TextIO
+
+from midstream import Event, Hook, StreamInterrupted
+from midstream._cli.text import visible
+from midstream._cli.transcript import as_json
+
+
+class _Output(Hook):
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+
+    def _write(self, text: str) -> None:
+        self._file.write(visible(text) if self._file.isatty() else text)
+        self._file.flush()
+
+
+class EventLines(_Output):
+    def on_event(self, event: Event) -> None:
+        # These are legal in JSON, but some readers take them for the end of a line.
+        line = re.sub("[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", event.to_json())
+        self._write(f"{line}\n")
+
+
+class FinalAnswer(_Output):
+    """Only at its end is a reply known to be the answer, and not words before a call."""
+
+    def __init__(self, file: TextIO, *, is_object: bool) -> None:
+        super().__init__(file)
+        self._is_object = is_object
+
+    def on_event(self, event: Event) -> None:
+        if event.type != "finish":
+            return
+        result = event.result
+        if self._is_object:
+            self._write(f"{as_json(result.object)}\n" if result.stop_reason == "done" else "")
+        elif result.text and result.stop_reason in ("done", "length", "refusal"):
+            self._write(result.text.removesuffix("\n") + "\n")
+
+
+class StreamedAnswer(_Output):
+    """Text as it comes. A retry can go on only if it begins by repeating what has been written."""
+
+    def __init__(self, file: TextIO) -> None:
+        super().__init__(file)
+        self._written: list[str] = []
+        self._to_repeat = ""
+        self._cause = ""
+
+    def on_event(self, event: Event) -> None:
+        if event.type == "retry" and event.discarded:
+            self._to_repeat, self._cause = "".join(self._written), str(event.error)
+        elif event.type == "text":
+            repeated, new = event.content[: len(self._to_repeat)], event.content[len(self._to_repeat) :]
+            if not self._to_repeat.startswith(repeated):
+                raise self._broken()
+            self._to_repeat = self._to_repeat[len(repeated) :]
+            self._written += [new] if new else []
+            self._write(new)
+        elif event.type == "finish":
+            if self._written and not self._written[-1].endswith("\n"):
+                self._write("\n")
+            if self._to_repeat and event.result.stop_reason == "done":
+                raise self._broken()
+
+    def _broken(self) -> StreamInterrupted:
+        return StreamInterrupted(
+            f"{self._cause} The second try began differently, so the output is incomplete. Run it again."
+        )

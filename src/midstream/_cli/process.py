@@ -1,0 +1,84 @@
+"""The life of the process: signals, errors as one line, and the exit code."""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from enum import IntEnum
+from typing import Any, NoReturn
+
+from midstream import HistoryError, MidstreamError, UsageError
+from midstream._cli.text import visible
+
+
+class Code(IntEnum):
+    DONE = 0
+    FAILED = 1
+    BAD_USAGE = 2
+    UNFINISHED = 3
+    INTERRUPTED = 130
+    PIPE_CLOSED = 141
+
+
+def execute(command: Coroutine[Any, Any, Code]) -> NoReturn:
+    """Run a command to its end, and exit."""
+    if sys.stdout:
+        sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        code = asyncio.run(_until_signalled(command))
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        code = Code.INTERRUPTED
+    except BrokenPipeError:
+        code = Code.PIPE_CLOSED
+    except (MidstreamError, OSError) as error:
+        code = report(error)
+    if code != Code.DONE:
+        # Python would otherwise complain, at exit, of output that it could not write.
+        with suppress(OSError):
+            sys.stdout.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(code)
+
+
+def report(error: Exception) -> Code:
+    warn(str(error))
+    return Code.BAD_USAGE if isinstance(error, UsageError | HistoryError) else Code.FAILED
+
+
+def warn(message: str) -> None:
+    with suppress(OSError):  # the terminal has gone
+        print(f"midstream: {visible(message)}", file=sys.stderr)
+
+
+async def _until_signalled(command: Coroutine[Any, Any, Code]) -> int:
+    """A signal cancels the command, so that its processes are ended and its chat is saved."""
+    task, received = asyncio.ensure_future(command), []
+
+    def stop(number: int) -> None:
+        received.append(number)
+        task.cancel()
+
+    with on_signals(stop, "SIGINT", "SIGTERM", "SIGHUP"):
+        await asyncio.wait([task])
+    if received and (task.cancelled() or task.exception()):
+        return 128 + received[0]
+    return task.result()
+
+
+@contextmanager
+def on_signals(handle: Callable[[int], object], *names: str) -> Iterator[None]:
+    """Handle these signals on the running loop. One that is ignored, as under nohup, stays so."""
+    loop = asyncio.get_running_loop()
+    previous = {
+        number: signal.signal(number, lambda number, _: loop.call_soon_threadsafe(handle, number))
+        for number in signal.Signals
+        if number.name in names and signal.getsignal(number) != signal.SIG_IGN
+    }
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,91 @@
+"""A stream that people read: lines that stay, and on a terminal a live area below them."""
+
+import errno
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TextIO
+
+from rich.color import ColorSystem
+from rich.console import COLOR_SYSTEMS, Console, RenderableType
+from rich.segment import Segment
+from rich.theme import Theme
+
+# Only the terminal's own colours, and no backgrounds, so that it reads on light and dark alike.
+_THEME = Theme({"markdown.code": "cyan", "markdown.code_block": "none", "markdown.link_url": "underline"})
+
+
+class Screen:
+    def __init__(self, file: TextIO, *, live: bool) -> None:
+        self.file = file
+        self.console = Console(file=file, theme=_THEME, markup=False, emoji=False, highlight=False)
+        self.is_live = live and file.isatty() and not self.console.is_dumb_terminal
+        self._colors: ColorSystem | None = COLOR_SYSTEMS.get(self.console.color_system or "")
+        self._area: list[str] = []
+
+    def lines(self, renderable: RenderableType) -> list[str]:
+        """Wrapped to the window and styled. Padding is dropped: it would wrap if the window narrowed."""
+        lines = []
+        for segments in self.console.render_lines(renderable, pad=False):
+            while segments and not segments[-1].text.strip(" "):
+                segments.pop()
+            if segments:
+                segments[-1] = Segment(segments[-1].text.rstrip(" "), segments[-1].style)
+            styled = Segment.remove_color(segments) if self.console.no_color else segments
+            lines.append("".join(s.render(t, color_system=self._colors) if s else t for t, s, _ in styled))
+        return lines
+
+    def print(self, renderable: RenderableType = "") -> None:
+        self.draw(self.lines(renderable))
+
+    def draw(self, lasting: Iterable[str], area: Iterable[str] = ()) -> None:
+        """Add lines for good, and replace the live area.
+
+        New text is written over the old in one write, so nothing flickers. The cursor is left at the top of
+        the area, where another program's output, such as a download's progress, does the least harm.
+        """
+        lasting, area = list(lasting), list(area)[1 - max(self.console.height, 2) :]
+        if not self.is_live:
+            frame = "".join(f"{line}\n" for line in lasting)
+        elif lasting or area != self._area:
+            frame = "".join(f"\x1b[K{line}\n" for line in (*lasting, *area)) + "\x1b[J"
+            frame = f"\x1b[?2026h{frame}" + (f"\x1b[{len(area)}A" if area else "") + "\x1b[?2026l"
+            self._area = area
+        else:
+            return
+        try:
+            self.file.write(frame)
+            self.file.flush()
+        except OSError as error:
+            if error.errno != errno.EIO:  # the window was closed, and its signal is on the way
+                raise
+
+    @contextmanager
+    def animated(self) -> Iterator[None]:
+        """Hide the cursor, and keep keys that are typed meanwhile from being echoed into the live area."""
+        if not self.is_live or sys.platform == "win32":
+            yield
+            return
+        import termios
+
+        before = termios.tcgetattr(self.file)
+        ours = sys.stdin is not None and sys.stdin.isatty() and _in_foreground(self.file)
+        if ours:
+            quiet = [*before[:3], before[3] & ~termios.ECHO, *before[4:]]
+            termios.tcsetattr(self.file, termios.TCSANOW, quiet)
+        self.console.show_cursor(False)
+        try:
+            yield
+        finally:
+            with suppress(OSError, termios.error):
+                self.console.show_cursor(True)
+                if ours:
+                    termios.tcsetattr(self.file, termios.TCSANOW, before)
+
+
+def _in_foreground(terminal: TextIO) -> bool:
+    """A background job that changes the terminal's modes is stopped."""
+    with suppress(OSError):
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False

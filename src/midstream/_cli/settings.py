@@ -1,0 +1,125 @@
+"""What the user has asked for: flags, then variables, then the config file, and the files that they name."""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_config_path
+
+from midstream import Agent, Image, MidstreamError, UsageError
+from midstream._cli.text import nearest, read_file
+from midstream.gadgets import PathSandboxException, validate_path_is_within_cwd
+
+_SYSTEM_PROMPT = "You are a helpful assistant, working in the user's project folder. Keep your answers short."
+
+# For each key, the type of its value and how to ask for it.
+_Keys = Mapping[str, tuple[Any, str]]
+_KEYS: _Keys = {
+    "model": (str, "a string"),
+    "system": (str, "a string"),
+    "protocol": (str, "a string"),
+    "max_steps": (int, "a whole number"),
+    "max_cost": (int | float, "a number"),
+    "gadgets": (list, "a list of strings"),
+}
+_AGENT_OPTIONS = ("model", "protocol", "max_steps", "max_cost")
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str | None = None
+    system: str | None = None
+    protocol: str | None = None
+    max_steps: int | None = None
+    max_cost: float | None = None
+    gadgets: tuple[str, ...] = ()
+
+    def agent(self) -> Agent:
+        options = {name: value for name in _AGENT_OPTIONS if (value := getattr(self, name)) is not None}
+        return Agent(system_prompt=self.system, **options)
+
+
+def config_path() -> Path:
+    return user_config_path("midstream") / "config.toml"
+
+
+def load_settings(flags: Mapping[str, Any]) -> Settings:
+    """`flags` hold the variables too. They replace the file's values, but add to its gadgets."""
+    values = _read_config(config_path())
+    given = {name: flags[name] for name in _KEYS if flags.get(name) is not None}
+    gadgets = (*values.get("gadgets", ()), *given.get("gadgets", ()))
+    return Settings(**{**values, **given, "gadgets": gadgets})
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    if not os.path.lexists(path):
+        return {}
+    text = read_file(path)
+    try:
+        values = _checked(tomllib.loads(text), _KEYS)
+        Settings(**values).agent()
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    # Beside the config file, so that the working directory never decides what is loaded.
+    values["gadgets"] = [
+        str(path.parent / os.path.expanduser(source)) if names_a_file(source) else source  # noqa: PTH111
+        for source in values.get("gadgets", ())
+    ]
+    return values
+
+
+def names_a_file(source: str) -> bool:
+    return bool(re.search(r"\.py(:\w+)?$|[/\\]", source, re.IGNORECASE))
+
+
+def _checked(table: dict[str, Any], keys: _Keys) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for written, value in table.items():
+        key = written.lower().replace("-", "_")
+        if key not in keys:
+            raise UsageError(f"There is no key {written!r}. {nearest(written, keys)}")
+        if key in values:
+            raise UsageError(f"{key} is given twice. Keep one.")
+        kind, wanted = keys[key]
+        if not isinstance(value, kind) or (kind is list and not all(isinstance(v, str) for v in value)):
+            raise UsageError(f"{written} must be {wanted}.")
+        values[key] = value
+    return values
+
+
+def system_prompt_here(chosen: str | None) -> str:
+    """The agent's system prompt, with the working directory's AGENTS.md."""
+    parts = [_SYSTEM_PROMPT if chosen is None else chosen]
+    if found := min((path for path in Path().glob("[Aa][Gg][Ee][Nn][Tt][Ss].[Mm][Dd]")), default=None):
+        try:
+            validate_path_is_within_cwd(found)
+        except PathSandboxException:
+            raise UsageError(f"{found} links to a file outside this folder. Make it a copy.") from None
+        if found.is_file() and (notes := read_file(found).strip()):
+            parts.append(f"The project's AGENTS.md says:\n\n{notes}")
+    return "\n\n".join(filter(None, parts))
+
+
+def load_schema(name: str) -> dict[str, Any]:
+    text = read_file(Path(name))
+    try:
+        schema = json.loads(text)
+        if not isinstance(schema, dict):
+            raise UsageError('It must hold a JSON Schema object, such as {"type": "string"}.')
+        Agent().run("Never started: this only checks the schema.", output=schema)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{name} is not valid JSON: {error}.") from None
+    except MidstreamError as error:
+        raise UsageError(f"{name}: {error}") from None
+    return schema
+
+
+def load_image(name: str) -> Image:
+    return Image(name) if re.match("https?://", name) else Image.from_file(os.path.expanduser(name))  # noqa: PTH111

@@ -1,0 +1,56 @@
+"""Text on its way in from a user's files, and on its way out to a terminal."""
+
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+from pathlib import Path
+from typing import BinaryIO
+
+from midstream import UsageError
+
+MAX_INPUT_BYTES = 32_000_000
+
+# Controls, and the characters that hide or reorder their neighbours. Joiners stay: scripts need them.
+_UNSEEN = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u2028-\u202e\u2060-\u2069\ud800-\udfff\ufeff\U000e0000-\U000e007f]"
+)
+
+
+def visible(text: str) -> str:
+    """`text`, with all that a terminal would obey or hide written as an escape."""
+    return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name that is most like `name`, or else all of them."""
+    spellings = {candidate.lower(): candidate for candidate in known}
+    if close := get_close_matches(name[:200].lower(), spellings, n=1):
+        return f"Did you mean {spellings[close[0]]!r}?"
+    return f"There are: {', '.join(spellings.values())}."
+
+
+def read_file(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return read_stream(file, str(path))
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_stream(stream: BinaryIO, name: str) -> str:
+    """All of the text, whatever its encoding and line ends."""
+    data = stream.read(MAX_INPUT_BYTES + 1)
+    if len(data) > MAX_INPUT_BYTES:
+        raise UsageError(f"{name} is larger than {MAX_INPUT_BYTES:,} bytes. Give a part of it.")
+    encoding: str | None = "utf-8"
+    if b"\0" in data or data.decode(errors="ignore").encode() != data:
+        import chardet
+
+        encoding = chardet.detect(data)["encoding"]
+    if encoding is None:
+        raise UsageError(f"{name} is not text. Save it as UTF-8, or give a picture with --image.")
+    return re.sub("\r\n?", "\n", data.decode(encoding, "replace").removeprefix("\ufeff"))

@@ -1,0 +1,195 @@
+"""A run as people watch it: prose as it comes, a line for each call, and what it all cost."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext
+from typing import Any
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from midstream import Event, GadgetCall, Hook, Request, RetryEvent, Run, RunResult
+from midstream._cli.calls import OpenCall, outcome, spinner
+from midstream._cli.prose import Prose, highlighted
+from midstream._cli.screen import Screen
+from midstream._cli.text import counted, visible
+
+_FRAME_SECONDS = 0.05
+_OPEN_CALLS_SHOWN = 8
+_GLIMPSE_CHARACTERS = 1_000
+
+
+class Transcript(Hook):
+    """On a live screen it shows all. Elsewhere the answer has its own stream, and this shows the rest."""
+
+    def __init__(self, screen: Screen, *, verbose: bool) -> None:
+        self.screen = screen
+        self._verbose = verbose
+        self._began = time.monotonic()
+        self._prose = Prose(screen)
+        self._calls: dict[str, OpenCall] = {}
+        self._lasting: list[str] = []
+        self._thoughts: list[str] = []
+        self._object = ""
+        self._status = "waiting for the model"
+        self._latest: str | None = None  # the kind of the last lasting lines
+        self._heard = False
+        self._paused = False
+
+    @asynccontextmanager
+    async def showing(self) -> AsyncIterator[None]:
+        async def animate() -> None:
+            while True:
+                self._draw()
+                await asyncio.sleep(_FRAME_SECONDS)
+
+        with self.screen.animated():
+            animation = asyncio.create_task(animate())
+            try:
+                yield
+            finally:
+                animation.cancel()
+                await asyncio.gather(animation, return_exceptions=True)
+                self.screen.draw(self._lasting)
+
+    @contextmanager
+    def paused(self, request: RenderableType) -> Iterator[None]:
+        """Show a request, and leave the screen to whoever takes its answer. The run goes on meanwhile."""
+        self._keep("request", self.screen.lines(request))
+        lasting, self._lasting, self._paused = self._lasting, [], True
+        self.screen.draw(lasting)
+        try:
+            yield
+        finally:
+            self._paused = False
+            if self.screen.is_live:
+                self.screen.console.show_cursor(False)
+
+    def around(self, work: Run[Any] | Request | GadgetCall) -> nullcontext[None]:
+        if isinstance(work, Request):
+            self._status = "waiting for the model"
+        elif isinstance(work, GadgetCall) and work.invocation_id in self._calls:
+            self._calls[work.invocation_id].started = time.monotonic()
+        return nullcontext()
+
+    def on_event(self, event: Event) -> None:
+        self._heard = True
+        if event.type == "thinking":
+            self._status = "thinking"
+            self._thoughts += [event.content] if self._verbose else []
+            return
+        if event.type in ("text", "object", "gadget_arguments", "retry", "step_finish", "finish"):
+            self._status = ""
+            if self._thoughts:
+                self._note("".join(self._thoughts).strip(), "dim italic")
+                self._thoughts.clear()
+        if event.type == "text":
+            self._prose.add(event.content)
+        elif event.type == "object":
+            self._object = (self._object + event.delta)[-_GLIMPSE_CHARACTERS:]
+        elif event.type == "gadget_arguments":
+            self._open(event.invocation_id, event.gadget_name).written += len(event.delta)
+        elif event.type == "gadget_call":
+            self._open(event.call.invocation_id, event.call.gadget_name).call = event.call
+        elif event.type == "gadget_progress" and (running := self._calls.get(event.invocation_id)):
+            running.progress = event.message[-_GLIMPSE_CHARACTERS:] or running.progress
+        elif event.type == "gadget_result":
+            self._calls.pop(event.result.invocation_id, None)
+            self._keep("call", self.screen.lines(outcome(event.result, in_full=self._verbose)))
+        elif event.type == "retry":
+            self._retry(event)
+        elif event.type == "compaction":
+            self._note(
+                f"Shortened the history, from {event.tokens_before:,} to {event.tokens_after:,} tokens."
+            )
+        elif event.type == "step_finish":
+            self._end_reply(is_answer=not event.step.calls)
+        elif event.type == "finish":
+            self._finish(event.result)
+
+    def _open(self, invocation_id: str, name: str) -> OpenCall:
+        if invocation_id not in self._calls:
+            self._keep_prose(self._prose.end())
+            self._calls[invocation_id] = OpenCall(name)
+        return self._calls[invocation_id]
+
+    def _end_reply(self, *, is_answer: bool) -> None:
+        if self.screen.is_live or not is_answer:
+            self._keep_prose(self._prose.end())
+        self._prose.drop()
+        self._calls = {id: open for id, open in self._calls.items() if open.call}
+
+    def _retry(self, event: RetryEvent) -> None:
+        self._prose.drop()
+        self._object = ""
+        self._end_reply(is_answer=False)
+        shown = event.discarded and self.screen.is_live and self._latest == "prose"
+        withdrawn = " Its unfinished text is withdrawn." if shown else ""
+        when = f" in {event.delay:.1f}s" if event.delay >= 0.1 else ""
+        self._note(f"↻ {event.error}{withdrawn} Trying again{when}.", "yellow")
+        self._status = "waiting to try again"
+
+    def _finish(self, result: RunResult[Any]) -> None:
+        self._end_reply(is_answer=True)
+        if self._object and result.stop_reason == "done" and self.screen.is_live:
+            self._keep("object", self.screen.lines(highlighted(visible(as_json(result.object)), "json")))
+        if result.steps and (self.screen.file.isatty() or self._verbose):
+            self._note(f"{totals([result])} · {time.monotonic() - self._began:.1f}s")
+
+    def _note(self, text: str, style: str = "dim") -> None:
+        self._keep("note", self.screen.lines(Text(visible(text), style)))
+
+    def _keep(self, kind: str, lines: list[str]) -> None:
+        self._lasting += self._spaced(kind, lines)
+        self._latest = kind
+
+    def _keep_prose(self, lines: list[str]) -> None:
+        if lines:
+            self._keep("prose", lines)
+
+    def _spaced(self, kind: str, lines: list[str]) -> list[str]:
+        """An empty line sets unlike things apart. Prose brings its own."""
+        if not lines or kind == "prose":
+            return lines if self._latest or not lines or lines[0] else lines[1:]
+        joined = self._latest is None or (kind == "call" and self._latest in ("call", "request"))
+        return lines if joined else ["", *lines]
+
+    def _draw(self) -> None:
+        if not self._paused:
+            area = self._area() if self.screen.is_live else []
+            lasting, self._lasting = self._lasting, []
+            self.screen.draw(lasting, area)
+
+    def _area(self) -> list[str]:
+        finished, tail = self._prose.advance()
+        self._keep_prose(finished)
+        busy: list[RenderableType] = [Text(visible(self._object), "dim")] if self._object else []
+        calls = sorted(self._calls.values(), key=lambda call: call.started is None)
+        busy += [call.line() for call in calls[:_OPEN_CALLS_SHOWN]]
+        if len(calls) > _OPEN_CALLS_SHOWN:
+            busy.append(Text(f"  and {len(calls) - _OPEN_CALLS_SHOWN:,} more", "dim"))
+        if self._status:
+            # Still until the model is first heard, since its download may be showing progress here.
+            busy.append(Text(f"{spinner() if self._heard else '·'} {self._status}", "dim"))
+        below = [line for item in busy for line in self.screen.lines(item)]
+        if tail:
+            return self._spaced("prose", tail) + (["", *below] if below else [])
+        return self._spaced("call", below)
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False)
+
+
+def totals(results: list[RunResult[Any]]) -> str:
+    parts = [
+        counted(sum(len(result.steps) for result in results), "step"),
+        f"{sum(result.usage.input_tokens for result in results):,} tokens in, "
+        f"{sum(result.usage.output_tokens for result in results):,} out",
+    ]
+    costs = [result.cost for result in results]
+    if None not in costs:
+        parts.append(f"${sum(cost or 0 for cost in costs):.4f}")
+    return " · ".join(parts)
