@@ -97,6 +97,12 @@ for event in Agent("flash").run("Hold"):
     break
 left_open = iter(Agent("gpt4o").run("Hold"))
 next(left_open)
+assert Agent("haiku").run("Hello").wait().text == "Hi"  # leaves an idle connection
+""",
+    "loop left open": """
+loop = asyncio.new_event_loop()
+atexit.register(loop.close)
+assert loop.run_until_complete(Agent("haiku").ask_and_collect("Hello")) == "Hi"
 """,
 }
 
@@ -108,7 +114,7 @@ def test_a_script_that_closes_nothing_and_meets_a_retry_prints_nothing(form):
             return HttpError(429, headers={"retry-after-ms": "1"})
         return ["Hi", Gate()] if "Hold" in request.text else "Hi"
 
-    script = f"import asyncio\nfrom midstream import Agent, Midstream\n{FORMS[form]}"
+    script = f"import asyncio, atexit\nfrom midstream import Agent, Midstream\n{FORMS[form]}"
     with Server(model) as server:
         command = [sys.executable, "-W", "error", "-c", script]
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | server.env)

@@ -124,15 +124,13 @@ class HttpModel:
         """Failures are returned, not raised, because aiohttp's own errors hold the request's headers."""
         import aiohttp
 
-        from midstream._models.sessions import session
+        from midstream._models.connections import post
 
         response = None
         page = bytearray()
         try:
             async with asyncio.timeout(self._idle_timeout):
-                response = await (await session()).post(
-                    url, data=body, headers=self._headers, proxy=self._proxy, allow_redirects=False
-                )
+                response = await post(url, body, self._headers, self._proxy)
                 log.debug("%r answered %d to %d bytes", self, response.status, len(body))
                 if response.status < 300 and "html" not in response.headers.get("Content-Type", ""):
                     return response, None
@@ -149,7 +147,7 @@ class HttpModel:
 
     @cached_property
     def _proxy(self) -> str | None:
-        from midstream._models.sessions import proxy_for
+        from midstream._models.connections import proxy_for
 
         return proxy_for(self._url)
 
