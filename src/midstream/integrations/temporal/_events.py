@@ -1,0 +1,70 @@
+"""Events and errors as JSON data, and back."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, get_args
+
+from pydantic import TypeAdapter
+from pydantic_core import from_json
+
+import midstream
+from midstream import Event, GadgetProgressEvent, MidstreamError, ModelError, ObjectEvent, RetryEvent
+from midstream.integrations.temporal._journal import EventData
+
+_GROWING_FIELD = {"text": "content", "thinking": "content", "gadget_arguments": "delta", "object": "delta"}
+_LONGEST_PIECE = 10_000
+
+
+def append_event(batch: list[EventData], event: Event) -> None:
+    """Pieces of the same text are joined."""
+    data = from_json(event.to_json())
+    field = _GROWING_FIELD.get(event.type)
+    last = batch[-1] if batch else {}
+    if field and {**last, field: ""} == {**data, field: ""} and len(last[field]) < _LONGEST_PIECE:
+        last[field] += data[field]
+    else:
+        batch.append(data)
+
+
+class EventReader:
+    def __init__(self) -> None:
+        self._deltas: list[str] = []
+
+    def read(self, data: EventData) -> Event:
+        match data["type"]:
+            case "object":
+                self._deltas.append(data["delta"])
+                deltas, count = self._deltas, len(self._deltas)
+                return ObjectEvent(
+                    data["delta"],
+                    lambda: from_json("".join(deltas[:count]), allow_partial="trailing-strings"),
+                )
+            case "retry":
+                self._deltas = []
+                return RetryEvent(data["attempt"], data["delay"], as_error(data["error"]), data["discarded"])
+            case "gadget_progress":
+                return GadgetProgressEvent(data["gadget_name"], data["invocation_id"], data["message"])
+            case kind:
+                return _adapter(kind).validate_python(data)
+
+
+@cache
+def _adapter(kind: str) -> TypeAdapter[Event]:
+    return TypeAdapter(next(event for event in get_args(Event) if event.type == kind))
+
+
+def error_data(error: Exception) -> dict[str, Any]:
+    """Only the type, the message and our own fields: a traceback or a cause could hold a key."""
+    fields = ("status", "request_id", "retry_after", "retryable") if isinstance(error, ModelError) else ()
+    data = {field: getattr(error, field) for field in fields}
+    if isinstance(error, midstream.InvalidOutput):
+        data["text"] = error.text
+    return {"type": type(error).__name__, "message": str(error), "fields": data}
+
+
+def as_error(data: dict[str, Any]) -> MidstreamError:
+    kind = getattr(midstream, data["type"], None)
+    if isinstance(kind, type) and issubclass(kind, MidstreamError):
+        return kind(data["message"], **data.get("fields", {}))
+    return MidstreamError(f"{data['type']}: {data['message']}")

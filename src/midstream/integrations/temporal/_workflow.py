@@ -1,0 +1,72 @@
+"""The workflow of a run. It gives workers their turns, and its event history is the run's journal.
+
+Open runs replay this code, so a change to the commands that it issues needs `workflow.patched`.
+"""
+
+import asyncio
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError, ApplicationError, TimeoutError
+
+TURN = "midstream.turn"
+ENTRY = "entry"
+ANSWER = "answer"
+HANDED_OVER = "handed_over"
+
+_LONGEST_TURN = timedelta(days=365)
+_SECONDS_AFTER_A_FAULT = 5
+
+
+# The sandbox would import midstream and pydantic afresh for each run, and this code uses neither.
+@workflow.defn(name="midstream.run", sandboxed=False)
+class RunWorkflow:
+    def __init__(self) -> None:
+        self._answered = False
+
+    @workflow.signal(name=ENTRY)
+    def entry(self, turn: str, is_last: bool, chunk: bytes) -> None:
+        """Being in the event history is all that an entry is for."""
+
+    @workflow.signal(name=ANSWER)
+    def answer(self, key: str, answer: str | bool) -> None:
+        self._answered = True
+
+    @workflow.run
+    async def run(self, first_entry: bytes, takeover_after: float) -> str:
+        while True:
+            self._answered = False
+            outcome = await self._turn(takeover_after)
+            if outcome == "paused":
+                await workflow.wait_condition(lambda: self._answered)
+            elif outcome != HANDED_OVER:
+                return outcome
+            if workflow.info().is_continue_as_new_suggested():
+                workflow.continue_as_new(args=[b"", takeover_after])
+
+    async def _turn(self, takeover_after: float) -> str:
+        # Temporal's own retries leave no mark in the event history, which could then still lack entries
+        # that the server has accepted. A newly scheduled activity comes after all of them.
+        turn = workflow.start_activity(
+            TURN,
+            start_to_close_timeout=_LONGEST_TURN,
+            heartbeat_timeout=timedelta(seconds=takeover_after),
+            retry_policy=RetryPolicy(maximum_attempts=1),
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+        )
+        try:
+            await workflow.wait_condition(turn.done)
+            outcome: str = turn.result()
+        except asyncio.CancelledError:
+            turn.cancel()
+            await asyncio.gather(turn, return_exceptions=True)
+            raise
+        except ActivityError as error:
+            cause = error.cause
+            if isinstance(cause, ApplicationError) and cause.non_retryable:
+                raise cause from None
+            if not isinstance(cause, TimeoutError):
+                await workflow.sleep(_SECONDS_AFTER_A_FAULT)
+            return HANDED_OVER
+        return outcome
