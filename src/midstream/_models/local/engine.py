@@ -58,7 +58,7 @@ class _Engine:
             stdout=subprocess.PIPE,
             env={"RUST_LOG": "off", "HF_HUB_VERBOSITY": "error", **os.environ},
             text=True,
-            start_new_session=True,  # Ctrl-C stops a run, and leaves the model loaded
+            process_group=0,  # Ctrl-C stops a run, and leaves the model loaded
         )
         atexit.register(self._process.kill)
         threading.Thread(target=self._write, args=(self._process.stdin,), daemon=True).start()
