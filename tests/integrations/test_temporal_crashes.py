@@ -1,0 +1,240 @@
+"""Worker processes that are killed or frozen, and the example, on a real development server."""
+
+import asyncio
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+from uuid import uuid4
+
+import pytest
+from temporalio.client import Client
+
+from integrations import temporal_worker
+from integrations.temporal_server import dev_server
+from support.server import Call, Gate, Server, Stall
+from support.shared import missing
+
+pytestmark = [pytest.mark.real, pytest.mark.timeout(240)]
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "durable.py"
+UNKNOWN = "its outcome is unknown"
+
+
+@pytest.fixture(scope="module")
+def address():
+    if not shutil.which("temporal"):
+        missing("Temporal's `temporal` command is not on PATH")
+    with dev_server() as address:
+        yield address
+
+
+class Cluster(ExitStack):
+    def __init__(self, address, client, folder):
+        super().__init__()
+        self.address, self.client, self.folder, self.queue = address, client, folder, str(uuid4())
+        (folder / "ledger").touch()
+
+    def serve(self, script, takeover_after=4):
+        self.server = self.enter_context(Server(script))
+        self.agent = temporal_worker.durable_agent(self.queue, self.folder, self.server.url, takeover_after)
+
+    def worker(self):
+        command = [sys.executable, temporal_worker.__file__, self.address, self.queue, self.folder]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        process = self.enter_context(subprocess.Popen([*command, self.server.url], **pipes))
+        self.callback(process.kill)
+        assert process.stdout.readline() == b"ready\n"
+        return process
+
+    def ledger(self, kind, process=None):
+        lines = [line.split() for line in (self.folder / "ledger").read_text().splitlines()]
+        return [item for k, item, pid in lines if k == kind and (process is None or int(pid) == process.pid)]
+
+    async def until(self, condition):
+        async with asyncio.timeout(120):
+            while not condition():
+                await asyncio.sleep(0.01)
+
+    def release(self, hold):
+        (self.folder / hold).touch()
+
+
+@pytest.fixture
+async def cluster(address, tmp_path):
+    with Cluster(address, await Client.connect(address), tmp_path) as cluster:
+        yield cluster
+
+
+def call(name, item, hold=""):
+    return Call(name, {"item": item, "hold": hold}, id=item)
+
+
+async def seen(run, condition):
+    """Wait until the journal has such an event."""
+    events = aiter(run)
+    async for event in events:
+        if condition(event):
+            return await events.aclose()
+    pytest.fail("the run ended first")
+
+
+def shown_text(events):
+    text = ""
+    for event in events:
+        if event.type == "text":
+            text += event.content
+        elif event.type == "retry":
+            text = text[: len(text) - event.discarded]
+    return text
+
+
+def outcomes(events):
+    """Each call's one outcome, which the events, the result and the history must agree on."""
+    result = events[-1].result
+    announced = Counter(e.result.invocation_id for e in events if e.type == "gadget_result")
+    assert announced == Counter(e.call.invocation_id for e in events if e.type == "gadget_call")
+    assert result.gadget_results == [r for message in result.history.messages for r in message.results]
+    assert announced == Counter(r.invocation_id for r in result.gadget_results)
+    return {r.invocation_id: "unknown" if UNKNOWN in r.text else r.status for r in result.gadget_results}
+
+
+async def test_a_worker_is_killed_while_the_model_is_writing(cluster):
+    calls = [
+        call("pay", "done"),
+        call("pay", "running", "x"),
+        call("look", "safe", "x"),
+        call("late", "late"),
+    ]
+    cluster.serve([["Kept. ", *calls, "Withdrawn.", Stall()], "The end."])
+    doomed = cluster.worker()
+    run = await cluster.agent.start(cluster.client, "Go.")
+    await seen(run, lambda event: event.type == "gadget_result")
+    await seen(run, lambda event: event.type == "text" and "Withdrawn" in event.content)
+    await cluster.until(lambda: len(cluster.ledger("start")) == 3)
+    doomed.kill()
+    doomed.wait()
+    cluster.release("x")
+    cluster.worker()
+    events = [event async for event in run]
+
+    assert outcomes(events) == {"done": "ok", "running": "unknown", "safe": "ok", "late": "interrupted"}
+    assert Counter(cluster.ledger("start")) == {"done": 1, "running": 1, "safe": 2}
+    assert shown_text(events) == "Kept. The end."
+    told = cluster.server.requests[1]
+    assert UNKNOWN in told.results[1]
+    assert "Not run" in told.results[3]
+    assert "Withdrawn" not in told.text
+
+
+async def test_a_worker_is_killed_before_any_call(cluster):
+    cluster.serve([["Half a th", Stall()], "Whole."])
+    doomed = cluster.worker()
+    run = await cluster.agent.start(cluster.client, "Go.")
+    await seen(run, lambda event: event.type == "text")
+    doomed.kill()
+    cluster.worker()
+    assert shown_text([event async for event in run]) == "Whole."
+    assert cluster.server.requests[0].body == cluster.server.requests[1].body
+
+
+async def test_an_approval_survives_and_is_used_once(cluster):
+    calls = [call("refund", "running", "x"), call("alone", "queued"), call("refund", "last")]
+    cluster.serve([[*calls, "All kept."], "The end."])
+    doomed = cluster.worker()
+    run = await cluster.agent.start(cluster.client, "Go.")
+    await seen(run, lambda event: event.type == "approval_required")
+    await run.approve("last")
+    await run.approve("running")
+    await cluster.until(lambda: cluster.ledger("start"))
+    doomed.kill()
+    cluster.worker()
+    events = [event async for event in run]
+
+    assert outcomes(events) == {"running": "unknown", "queued": "ok", "last": "ok"}
+    assert cluster.ledger("start") == ["running", "queued", "last"]
+    assert shown_text(events) == "All kept.The end."
+    assert sum(event.type == "approval_required" for event in events) == 2
+
+
+async def test_a_worker_that_was_taken_for_dead_starts_no_call_and_changes_nothing(cluster):
+    thaw, finish = Gate(), Gate()
+    cluster.serve(
+        [["Old. ", thaw, call("pay", "old"), Stall()], ["New. ", call("pay", "new"), finish], "End."]
+    )
+    frozen = cluster.worker()
+    run = await cluster.agent.start(cluster.client, "Go.")
+    await seen(run, lambda event: event.type == "text")
+    frozen.send_signal(signal.SIGSTOP)
+    thaw.open()
+    cluster.worker()
+    await cluster.until(lambda: cluster.ledger("end"))
+    frozen.send_signal(signal.SIGCONT)
+    await cluster.server.disconnected
+    finish.open()
+    events = [event async for event in run]
+
+    assert cluster.ledger("start") == ["new"]
+    assert outcomes(events) == {"new": "ok"}
+    assert shown_text(events) == "New. End."
+
+
+async def test_fifty_runs_finish_when_one_of_two_workers_is_killed(cluster):
+    """Each run is to pay four times, two at once. The model asks for what it has been told nothing of."""
+
+    def model(request):
+        number, told = re.search(r"Run (\d+)", request.text)[1], len(request.results)
+        items = [f"r{number}-{n}" for n in range(told, min(4, told + 2))]
+        return ["Paying. ", *(call("pay", item, "x" * item.endswith("-2")) for item in items)]
+
+    cluster.serve(model, takeover_after=10)
+    doomed, survivor = cluster.worker(), cluster.worker()
+    runs = [await cluster.agent.start(cluster.client, f"Run {number}") for number in range(50)]
+
+    def held(process=None):
+        return [item for item in cluster.ledger("start", process) if item.endswith("-2")]
+
+    await cluster.until(lambda: len(held()) >= 25 and held(doomed))
+    os.kill(doomed.pid, signal.SIGKILL)
+    doomed.wait()
+    cluster.release("x")
+
+    async def follow(run):
+        return [event async for event in run]
+
+    followed = await asyncio.gather(*map(follow, runs))
+    assert [events[-1].result.stop_reason for events in followed] == ["done"] * 50
+    told = {item: outcome for events in followed for item, outcome in outcomes(events).items()}
+    starts, ends = Counter(cluster.ledger("start")), set(cluster.ledger("end"))
+    assert len(told) == 200
+    assert set(starts.values()) == {1}
+    assert all(item in ends for item, outcome in told.items() if outcome == "ok")
+    assert all(told[item] in ("ok", "unknown") for item in starts)
+    assert all(told[item] == "unknown" for item in held(doomed))
+    assert cluster.ledger("end", survivor)
+    print(f"{Counter(told.values())}; {len(starts)} calls started")
+
+
+def test_the_example(address):
+    script = [
+        ["Checking. ", Call("look_up", {"order": 7})],
+        [Call("refund", {"order": 7})],
+        "It is refunded.",
+    ]
+    with Server(script) as server:
+        options = {"env": {**os.environ, **server.env, "TEMPORAL_ADDRESS": address}, "text": True}
+        with subprocess.Popen([sys.executable, EXAMPLE, "worker"], **options) as worker:
+            try:
+                command = [sys.executable, EXAMPLE, "ask", "Refund order 7."]
+                shown = subprocess.check_output(command, input="y\n", timeout=120, **options)
+                worker.terminate()
+                assert worker.wait(60) == 0
+            finally:
+                worker.kill()
+    assert "It is refunded." in shown
+    assert server.requests[2].results[1] == "Order 7 is refunded."
