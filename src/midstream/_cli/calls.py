@@ -8,8 +8,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rich.console import Group, RenderableType
+from rich.cells import chop_cells
+from rich.console import Console, ConsoleOptions, Group, RenderableType
 from rich.padding import Padding
+from rich.segment import Segment
+from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
@@ -45,36 +48,52 @@ class OpenCall:
         state = f"running {time.monotonic() - self.started:.1f}s"
         row = _row(Text(spinner(), "cyan"), self.name, self.call.parameters, state)
         latest = self.progress.rstrip().rpartition("\n")[2].rpartition("\r")[2]
-        return Group(row, _indented(_clipped(latest, "dim"))) if latest else row
+        return Group(row, _glimpse(latest)) if latest else row
 
 
 def outcome(result: GadgetResult, *, in_full: bool) -> RenderableType:
     mark, style = _MARKS.get(result.status, ("⊘", "yellow"))
     seconds = f"{result.seconds:.1f}s" if result.seconds >= 1 else f"{result.seconds * 1000:.0f}ms"
     state = {"ok": seconds, "error": f"failed {seconds}"}.get(result.status, result.status)
-    parts = [_row(Text(mark, style), result.gadget_name, result.parameters, state)]
+    parts: list[RenderableType] = [_row(Text(mark, style), result.gadget_name, result.parameters, state)]
     lines = result.text.replace("\r\n", "\n").strip("\n").split("\n") if result.text else []
     if in_full:
-        parts += [_indented(_exact(text, "dim")) for text in (*_parameters(result.parameters), *lines)]
-    elif result.status != "ok" and len(lines) == 1:
-        parts.append(_indented(_exact(lines[0][:_GLIMPSE_CHARACTERS], "dim")))
+        parts += [_Exact(text, "dim") for text in (*_parameters(result.parameters), *lines)]
+    elif result.status != "ok" and len(lines) == 1 and len(lines[0]) <= _GLIMPSE_CHARACTERS:
+        parts.append(_indented(Text(visible(lines[0]), "dim")))
     else:
         if len(lines) > _EXCERPT_LINES + 1:
             gap = f"… {len(lines) - _EXCERPT_LINES:,} more lines"
             # What went wrong is usually at the end.
             ending = [lines[0], gap, *lines[1 - _EXCERPT_LINES :]]
             lines = [*lines[:_EXCERPT_LINES], gap] if result.status == "ok" else ending
-        parts += [_indented(_clipped(line, "dim")) for line in lines]
+        parts += [_glimpse(line) for line in lines]
     return Group(*parts)
 
 
 def proposal(call: GadgetCall, diff: str | None) -> RenderableType:
     """All that a call would do, with nothing cut or hidden."""
-    lines = _parameters(call.parameters) if diff is None else diff.removesuffix("\n").split("\n")
-    body = Text("\n", overflow="fold").join(
-        _exact(line, "" if diff is None else _DIFF_STYLES.get(line[:1], "")) for line in lines
-    )
-    return Group(Text.assemble(("? ", "yellow"), (call.gadget_name, "bold")), _indented(body))
+    if diff is None:
+        body = [_Exact(line) for line in _parameters(call.parameters)]
+    else:
+        lines = diff.removesuffix("\n").split("\n")
+        body = [_Exact(line, _DIFF_STYLES.get(line[:1], "")) for line in lines]
+    return Group(Text.assemble(("? ", "yellow"), (call.gadget_name, "bold")), *body)
+
+
+@dataclass
+class _Exact:
+    """An indented line that keeps every space. Where it wraps is marked, so it cannot pass for two."""
+
+    line: str
+    style: str = ""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment]:
+        pieces = chop_cells(visible(self.line).expandtabs(4), max(options.max_width - 2, 2))
+        for number, piece in enumerate(pieces or [""]):
+            yield Segment("↪ " if number else "  ", Style(dim=True))
+            yield Segment(piece, console.get_style(self.style or "none"))
+            yield Segment.line()
 
 
 def _parameters(parameters: Mapping[str, Any]) -> Iterator[str]:
@@ -114,12 +133,8 @@ def _row(mark: Text, name: str, parameters: Mapping[str, Any], state: str) -> Ta
     return row
 
 
-def _exact(line: str, style: str) -> Text:
-    return Text(visible(line), style, overflow="fold")
-
-
-def _clipped(line: str, style: str) -> Text:
-    return Text(visible(line[:_GLIMPSE_CHARACTERS]), style, no_wrap=True, overflow="ellipsis")
+def _glimpse(line: str) -> Padding:
+    return _indented(Text(visible(line[:_GLIMPSE_CHARACTERS]), "dim", no_wrap=True, overflow="ellipsis"))
 
 
 def _indented(text: Text) -> Padding:

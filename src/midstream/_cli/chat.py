@@ -16,7 +16,7 @@ from rich.text import Text
 
 from midstream import Agent, Hook, Image, MidstreamError, Request, UsageError
 from midstream._cli.listings import columns, gadget_rows
-from midstream._cli.process import Code, report
+from midstream._cli.process import Code
 from midstream._cli.saved import SavedChat, private_folder
 from midstream._cli.session import Session
 from midstream._cli.settings import load_image
@@ -64,7 +64,7 @@ class Chat:
             except EOFError:
                 return Code.DONE
             except MidstreamError as error:
-                report(error)
+                self._print(Text(visible(str(error)), "red"))
 
     async def _handle(self, message: str) -> None:
         if command := _COMMAND.fullmatch(message):

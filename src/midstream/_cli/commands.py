@@ -15,6 +15,8 @@ _STYLE: dict[str, Any] = {
 app = Typer(**_STYLE)
 gadget_app = Typer(help="Look at a gadget, or try one with no model.", **_STYLE)
 app.add_typer(gadget_app, name="gadget")
+mcp_app = Typer(help="Offer gadgets to other programs, over MCP.", **_STYLE)
+app.add_typer(mcp_app, name="mcp")
 
 
 def _setting(*flags: str, metavar: str, help: str) -> Any:
@@ -23,7 +25,7 @@ def _setting(*flags: str, metavar: str, help: str) -> Any:
     return Option(*flags, metavar=metavar, help=help, envvar=variable)
 
 
-Words = Annotated[list[str] | None, Argument(metavar="[PROMPT]", help="Piped input is added to it.")]
+Words = Annotated[list[str] | None, Argument(metavar="PROMPT", help="Piped input is added to it.")]
 Model = Annotated[
     str | None, _setting("--model", "-m", metavar="NAME", help="An alias, provider:model or local.")
 ]
@@ -46,6 +48,10 @@ Schema = Annotated[
 Sources = Annotated[
     list[str] | None,
     Option("--gadget", "-g", metavar="SOURCE", help="Add gadgets: FILE.py or MODULE[:NAME]. Repeatable."),
+]
+Servers = Annotated[
+    list[str] | None,
+    Option("--mcp", metavar="SERVER", help="Add an MCP server's tools: a quoted command or URL. Repeatable."),
 ]
 Yes = Annotated[bool, Option("--yes", "-y", help="Approve every write, edit and command.")]
 Json = Annotated[bool, Option("--json", help="Write each event as a line of JSON.")]
@@ -80,6 +86,7 @@ def agent(
     images: Images = None,
     schema: Schema = None,
     gadgets: Sources = None,
+    servers: Servers = None,
     yes: Yes = False,
     resume: Resume = False,
     max_steps: MaxSteps = None,
@@ -119,7 +126,7 @@ def complete(
 
 @app.command()
 def models() -> None:
-    """List the aliases, the default model and the providers with a key."""
+    """List the aliases, the default, and who has a key."""
     from midstream._cli.listings import list_models
     from midstream._cli.process import execute
 
@@ -127,33 +134,48 @@ def models() -> None:
 
 
 @gadget_app.command("list")
-def gadget_list(gadgets: Sources = None) -> None:
+def gadget_list(context: Context, gadgets: Sources = None, servers: Servers = None) -> None:
     """List the gadgets that an agent would have."""
     from midstream._cli.listings import list_gadgets
     from midstream._cli.process import execute
 
-    execute(list_gadgets(gadgets))
+    execute(list_gadgets(context.params))
 
 
 @gadget_app.command("info")
-def gadget_info(name: Name, gadgets: Sources = None) -> None:
+def gadget_info(context: Context, name: Name, gadgets: Sources = None, servers: Servers = None) -> None:
     """Show a gadget's description, parameters and options."""
     from midstream._cli.listings import describe_gadget
     from midstream._cli.process import execute
 
-    execute(describe_gadget(name, gadgets))
+    execute(describe_gadget(name, context.params))
 
 
 @gadget_app.command("run")
 def gadget_run(
+    context: Context,
     name: Name,
     parameters: Annotated[
-        list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Or one JSON object of them all.")
+        list[str] | None, Argument(metavar="KEY=VALUE", help="Or one JSON object of them all.")
     ] = None,
     gadgets: Sources = None,
+    servers: Servers = None,
 ) -> None:
     """Call a gadget at once, with no model and no approval."""
     from midstream._cli.listings import run_gadget
     from midstream._cli.process import execute
 
-    execute(run_gadget(name, parameters or [], gadgets))
+    execute(run_gadget(name, parameters or [], context.params))
+
+
+@mcp_app.command("serve")
+def mcp_serve(
+    allow_commands: Annotated[
+        bool, Option("--allow-commands", help="Offer RunCommand too. A command can reach outside the folder.")
+    ] = False,
+) -> None:
+    """Serve this folder's file gadgets on standard input and output."""
+    from midstream._cli.process import execute
+    from midstream._cli.servers import serve
+
+    execute(serve(allow_commands=allow_commands))

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 from typing import Any
@@ -31,15 +31,15 @@ async def list_models(model: str | None) -> Code:
     return Code.DONE
 
 
-async def list_gadgets(sources: list[str] | None) -> Code:
-    async with _toolbox(sources) as gadgets:
+async def list_gadgets(flags: Mapping[str, Any]) -> Code:
+    async with _toolbox(flags) as gadgets:
         rows = gadget_rows(gadgets)
     _show(columns(rows))
     return Code.DONE
 
 
-async def describe_gadget(name: str, sources: list[str] | None) -> Code:
-    async with _toolbox(sources) as gadgets:
+async def describe_gadget(name: str, flags: Mapping[str, Any]) -> Code:
+    async with _toolbox(flags) as gadgets:
         gadget = _named(name, gadgets)
     required = gadget.schema.get("required", ())
     rows = [
@@ -59,8 +59,8 @@ async def describe_gadget(name: str, sources: list[str] | None) -> Code:
     return Code.DONE
 
 
-async def run_gadget(name: str, words: list[str], sources: list[str] | None) -> Code:
-    async with _toolbox(sources) as gadgets:
+async def run_gadget(name: str, words: list[str], flags: Mapping[str, Any]) -> Code:
+    async with _toolbox(flags) as gadgets:
         gadget = _named(name, gadgets)
         result = await gadget.invoke(_parameters(gadget, words))
     if result.status != "ok":
@@ -90,8 +90,8 @@ def _show(*parts: RenderableType) -> None:
         screen.print(part)
 
 
-def _toolbox(sources: list[str] | None) -> AbstractAsyncContextManager[tuple[Gadget, ...]]:
-    return open_toolbox(load_settings({"gadgets": sources}), Workspace(Path.cwd()))
+def _toolbox(flags: Mapping[str, Any]) -> AbstractAsyncContextManager[tuple[Gadget, ...]]:
+    return open_toolbox(load_settings(flags), Workspace(Path.cwd()))
 
 
 def _named(name: str, gadgets: Sequence[Gadget]) -> Gadget:

@@ -1,4 +1,4 @@
-"""Markdown that arrives in pieces. What is finished is rendered once, so only a short tail is ever redrawn."""
+"""Markdown that arrives in pieces. What is finished is rendered once, and only a short tail is redrawn."""
 
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
@@ -6,8 +6,9 @@ from typing import ClassVar
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from rich.console import Console, ConsoleOptions, RenderableType
-from rich.markdown import CodeBlock, Heading, Markdown, MarkdownElement
+from rich.markdown import CodeBlock, Heading, Markdown, MarkdownElement, TableElement
 from rich.syntax import Syntax
+from rich.table import Table
 
 from midstream._cli.screen import Screen
 from midstream._cli.text import visible
@@ -35,10 +36,20 @@ class _Code(CodeBlock):
         yield highlighted(str(self.text).removesuffix("\n"), self.lexer_name)
 
 
+class _Table(TableElement):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
+        for table in super().__rich_console__(console, options):
+            assert isinstance(table, Table)
+            for column in table.columns:
+                column.overflow = "fold"  # a long word would be cut off
+            yield table
+
+
 class _Markdown(Markdown):
     elements: ClassVar[dict[str, type[MarkdownElement]]] = {
         **Markdown.elements,
         "heading_open": _Heading,
+        "table_open": _Table,
         "fence": _Code,
         "code_block": _Code,
     }
@@ -62,7 +73,7 @@ class Prose:
         self._pieces: list[str] = []
         self._tail = ""
         self._lines: list[str] = []
-        self.continues = False  # whether the tail is the rest of a block that was cut
+        self._continues = False  # whether the tail is the rest of a block that was cut
 
     def add(self, text: str) -> None:
         self._pieces.append(visible(text.replace("\r", "")))
@@ -76,7 +87,7 @@ class Prose:
             while cut := _cut(self._tail):
                 done, self._tail, within_block = cut
                 finished += self._render(done)
-                self.continues = within_block
+                self._continues = within_block
             self._lines = self._render(self._tail)
         return finished, self._lines
 
@@ -87,20 +98,16 @@ class Prose:
         return finished + tail
 
     def drop(self) -> None:
-        self._pieces, self._tail, self._lines, self.continues = [], "", [], False
+        self._pieces, self._tail, self._lines, self._continues = [], "", [], False
 
     def _render(self, source: str) -> list[str]:
         """A block's lines. An empty one goes before them, unless they go on from the last."""
         lines = self._screen.lines(_Markdown(source))
-        if self.continues and _is_fence(source):
-            return lines
-        while lines and not lines[0]:
-            del lines[0]
-        return lines if self.continues or not lines else ["", *lines]
-
-
-def _is_fence(source: str) -> bool:
-    return source.lstrip(" ").startswith(("```", "~~~"))
+        text = "\n".join(lines).rstrip("\n")
+        # Where code was cut, an empty line is part of it.
+        if not (self._continues and source.lstrip(" ").startswith(("```", "~~~"))):
+            text = text.lstrip("\n")
+        return (text if self._continues else f"\n{text}").split("\n") if text else []
 
 
 def _cut(source: str) -> tuple[str, str, bool] | None:

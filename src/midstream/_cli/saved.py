@@ -49,21 +49,20 @@ class SavedChat(Hook):
 
     def around(self, work: Run[Any] | Request | GadgetCall) -> nullcontext[None]:
         if isinstance(work, Run):
-            self._run = work
+            self._run, self._begun = work, False
             self._with_effects = {gadget.name for gadget in work.agent.gadgets if not gadget.idempotent}
         elif isinstance(work, Request) or work.gadget_name in self._with_effects:
             self._save()
         return nullcontext()
 
     def on_event(self, event: Event) -> None:
-        if event.type == "gadget_result" and event.result.gadget_name in self._with_effects:
-            self._save()
-        # A run that was refused before its first request is no chat to come back to.
-        elif event.type == "finish" and (event.result.steps or event.result.stop_reason != "error"):
+        had_effect = event.type == "gadget_result" and event.result.gadget_name in self._with_effects
+        # A run that was refused before its first request leaves no chat to come back to.
+        if had_effect or (event.type == "finish" and self._begun):
             self._save()
 
     def _save(self) -> None:
-        self.history = self._run.result.history
+        self.history, self._begun = self._run.result.history, True
         try:
             self._write(self.history.to_json().encode())
         except OSError as error:

@@ -14,6 +14,8 @@ from rich.theme import Theme
 
 # Only the terminal's own colours, and no backgrounds, so that it reads on light and dark alike.
 _THEME = Theme({"markdown.code": "cyan", "markdown.code_block": "none", "markdown.link_url": "underline"})
+# One synchronized update. The live area must not wrap, or its height would not be known.
+_FRAME = "\x1b[?2026h\r{kept}\x1b[?7l{passing}\x1b[?7h\x1b[J{back_up}\x1b[?2026l"
 
 
 class Screen:
@@ -49,8 +51,9 @@ class Screen:
         if not self.is_live:
             frame = "".join(f"{line}\n" for line in lasting)
         elif lasting or area != self._area:
-            frame = "".join(f"\x1b[K{line}\n" for line in (*lasting, *area)) + "\x1b[J"
-            frame = f"\x1b[?2026h{frame}" + (f"\x1b[{len(area)}A" if area else "") + "\x1b[?2026l"
+            kept, passing = ("".join(f"\x1b[K{line}\n" for line in lines) for lines in (lasting, area))
+            back_up = f"\x1b[{len(area)}A" if area else ""
+            frame = _FRAME.format(kept=kept, passing=passing, back_up=back_up)
             self._area = area
         else:
             return

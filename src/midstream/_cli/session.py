@@ -74,5 +74,5 @@ class Session:
         if self.screen.is_live:
             return [transcript]
         if self.agent.gadgets or self.schema is not None:
-            return [transcript, FinalAnswer(self.stdout, is_object=self.schema is not None)]
-        return [transcript, StreamedAnswer(self.stdout)]
+            return [FinalAnswer(self.stdout, is_object=self.schema is not None), transcript]
+        return [StreamedAnswer(self.stdout), transcript]

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,8 +27,24 @@ _KEYS: _Keys = {
     "max_steps": (int, "a whole number"),
     "max_cost": (int | float, "a number"),
     "gadgets": (list, "a list of strings"),
+    "mcp": (dict, "a table for each server, such as [mcp.docs]"),
+}
+_SERVER_KEYS: _Keys = {
+    "command": (list, 'a list of strings, such as ["python", "server.py"]'),
+    "url": (str, "a string"),
+    "env": (dict, "a table of strings"),
+    "headers": (dict, "a table of strings"),
+    "timeout": (int | float, "a number of seconds"),
+    "in_working_directory": (bool, "true or false"),
 }
 _AGENT_OPTIONS = ("model", "protocol", "max_steps", "max_cost")
+
+
+@dataclass(frozen=True)
+class McpServer:
+    address: str | list[str]  # a URL or a command
+    options: Mapping[str, Any]  # those of `connect`
+    folder: Path = Path()
 
 
 @dataclass(frozen=True)
@@ -38,6 +55,7 @@ class Settings:
     max_steps: int | None = None
     max_cost: float | None = None
     gadgets: tuple[str, ...] = ()
+    mcp: tuple[McpServer, ...] = ()
 
     def agent(self) -> Agent:
         options = {name: value for name in _AGENT_OPTIONS if (value := getattr(self, name)) is not None}
@@ -49,11 +67,38 @@ def config_path() -> Path:
 
 
 def load_settings(flags: Mapping[str, Any]) -> Settings:
-    """`flags` hold the variables too. They replace the file's values, but add to its gadgets."""
+    """`flags` hold the variables too. They replace the file's values, but add to its gadgets and servers."""
     values = _read_config(config_path())
     given = {name: flags[name] for name in _KEYS if flags.get(name) is not None}
     gadgets = (*values.get("gadgets", ()), *given.get("gadgets", ()))
-    return Settings(**{**values, **given, "gadgets": gadgets})
+    servers = (*values.get("mcp", ()), *map(_server_of_flag, flags.get("servers") or ()))
+    return Settings(**{**values, **given, "gadgets": gadgets, "mcp": servers})
+
+
+def _server_of_flag(text: str) -> McpServer:
+    try:
+        return McpServer(text if _is_url(text) else shlex.split(text), {})
+    except ValueError as error:
+        raise UsageError(f"The command after --mcp cannot be read: {error}.") from None
+
+
+def _server_of_table(name: str, table: object, config_folder: Path) -> McpServer:
+    try:
+        if not isinstance(table, dict):
+            raise UsageError("It must be a table with a command or a url.")
+        options = _checked(table, _SERVER_KEYS)
+        if ("command" in options) == ("url" in options):
+            raise UsageError("It needs either a command or a url.")
+    except UsageError as error:
+        raise UsageError(f"[mcp.{name}]: {error}") from None
+    # `python -m` and `npx` take code from the folder that they start in.
+    folder = Path() if options.pop("in_working_directory", False) else config_folder
+    address = options.pop("command" if "command" in options else "url")
+    return McpServer(address, {"prefix": name, **options}, folder)
+
+
+def _is_url(text: str) -> bool:
+    return text.lower().startswith(("http://", "https://"))
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -63,6 +108,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     try:
         values = _checked(tomllib.loads(text), _KEYS)
         Settings(**values).agent()
+        values["mcp"] = [_server_of_table(*entry, path.parent) for entry in values.get("mcp", {}).items()]
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
     except UsageError as error:
@@ -122,4 +168,4 @@ def load_schema(name: str) -> dict[str, Any]:
 
 
 def load_image(name: str) -> Image:
-    return Image(name) if re.match("https?://", name) else Image.from_file(os.path.expanduser(name))  # noqa: PTH111
+    return Image(name) if _is_url(name) else Image.from_file(os.path.expanduser(name))  # noqa: PTH111

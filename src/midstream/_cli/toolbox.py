@@ -1,17 +1,18 @@
-"""Where the command line's gadgets come from: the built-ins, and a user's files and modules."""
+"""Where the command line's gadgets come from: the built-ins, a user's files and modules, and MCP servers."""
 
 import importlib
 import re
 import sys
 import traceback
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, redirect_stdout
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, redirect_stdout
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 from types import ModuleType
 
 from midstream import Agent, Gadget, UsageError
+from midstream._cli.servers import connected
 from midstream._cli.settings import Settings, names_a_file
 from midstream._cli.text import nearest
 from midstream.gadgets import Workspace
@@ -25,7 +26,11 @@ async def open_toolbox(settings: Settings, workspace: Workspace) -> AsyncIterato
         own = dict.fromkeys(gadget for source in dict.fromkeys(settings.gadgets) for gadget in _load(source))
         # A user's gadget takes the place of the built-in of its name.
         names = {gadget.name for gadget in own}
-        yield Agent(gadgets=[*(gadget for gadget in built_in if gadget.name not in names), *own]).gadgets
+        gadgets = [*(gadget for gadget in built_in if gadget.name not in names), *own]
+        async with AsyncExitStack() as connections:
+            for server in settings.mcp:
+                gadgets += await connected(server, connections, taken={gadget.name for gadget in gadgets})
+            yield Agent(gadgets=gadgets).gadgets
 
 
 def _load(source: str) -> tuple[Gadget, ...]:

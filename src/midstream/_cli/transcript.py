@@ -3,14 +3,14 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 from typing import Any
 
 from rich.console import RenderableType
 from rich.text import Text
 
-from midstream import Event, GadgetCall, Hook, Request, RetryEvent, Run, RunResult
+from midstream import Event, GadgetCall, Hook, Request, RetryEvent, Run, RunResult, Step
 from midstream._cli.calls import OpenCall, outcome, spinner
 from midstream._cli.prose import Prose, highlighted
 from midstream._cli.screen import Screen
@@ -67,15 +67,25 @@ class Transcript(Hook):
             if self.screen.is_live:
                 self.screen.console.show_cursor(False)
 
-    def around(self, work: Run[Any] | Request | GadgetCall) -> nullcontext[None]:
+    def around(self, work: Run[Any] | Request | GadgetCall) -> nullcontext[Callable[[Step], None] | None]:
         if isinstance(work, Request):
             self._status = "waiting for the model"
-        elif isinstance(work, GadgetCall) and work.invocation_id in self._calls:
+            return nullcontext(self._on_reply)
+        if isinstance(work, GadgetCall) and work.invocation_id in self._calls:
             self._calls[work.invocation_id].started = time.monotonic()
         return nullcontext()
 
+    def _on_reply(self, reply: Step) -> None:
+        if reply.finish_reason != "interrupted":
+            self._end_reply(is_answer=not reply.calls)
+
     def on_event(self, event: Event) -> None:
         self._heard = True
+        self._take(event)
+        if self._lasting and not self.screen.is_live:
+            self._draw()
+
+    def _take(self, event: Event) -> None:
         if event.type == "thinking":
             self._status = "thinking"
             self._thoughts += [event.content] if self._verbose else []
@@ -190,6 +200,6 @@ def totals(results: list[RunResult[Any]]) -> str:
         f"{sum(result.usage.output_tokens for result in results):,} out",
     ]
     costs = [result.cost for result in results]
-    if None not in costs:
-        parts.append(f"${sum(cost or 0 for cost in costs):.4f}")
+    dollars = sum(cost or 0 for cost in costs)
+    parts.append("cost unknown" if None in costs else f"${dollars:.{4 if 0 < dollars < 1 else 2}f}")
     return " · ".join(parts)

@@ -1,0 +1,35 @@
+"""MCP, both ways. It is an extra, so it is imported only when it is used."""
+
+from contextlib import AsyncExitStack, chdir
+from itertools import count
+from pathlib import Path
+
+from midstream import Gadget
+from midstream._cli.process import Code
+from midstream._cli.settings import McpServer
+from midstream.gadgets import Workspace
+
+
+async def connected(server: McpServer, connections: AsyncExitStack, *, taken: set[str]) -> list[Gadget]:
+    """The server's tools. Each asks first, whatever the server says of it, and gives way on a taken name."""
+    from midstream.integrations.mcp import connect
+
+    with chdir(server.folder):
+        tools = await connections.enter_async_context(connect(server.address, **server.options))
+    gadgets, used = [], taken | {tool.name for tool in tools}
+    for tool in tools:
+        spares = (f"{tool.name[:60]}_{number}" for number in count(2))
+        name = next(spare for spare in spares if spare not in used) if tool.name in taken else tool.name
+        used.add(name)
+        gadgets.append(tool.with_options(name=name, needs_approval=True))
+    return gadgets
+
+
+async def serve(*, allow_commands: bool) -> Code:
+    from midstream.integrations.mcp import serve_stdio
+
+    workspace = Workspace(Path.cwd())
+    await serve_stdio(
+        [gadget for gadget in workspace if allow_commands or gadget is not workspace.RunCommand]
+    )
+    return Code.DONE
