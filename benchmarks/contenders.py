@@ -1,0 +1,181 @@
+"""Each library's streaming agent, built as its own docs advise, with telemetry and tracing off.
+
+A contender takes the server's URL and the gadgets, and returns `ask(prompt, on_text)`. It does its own
+imports, so that start-up can be timed. All but midstream speak Chat Completions only.
+"""
+
+KEY = "loopback-key-for-benchmarks"
+MAX_STEPS = 10_000
+MODELS = {
+    "chat": "openai-chat:gpt-4o",
+    "responses": "openai-responses:gpt-5.4",
+    "anthropic": "anthropic:claude-haiku-4-5",
+    "gemini": "gemini:gemini-3.5-flash",
+}
+
+
+async def example(text: str) -> str:
+    """Repeat a text.
+
+    Args:
+        text: What to repeat.
+    """
+    return text
+
+
+def midstream_agent(url, gadgets=(), wire="chat", protocol="native", **options):
+    from midstream import Agent, Midstream
+
+    client = Midstream(base_url=url, api_key=KEY)
+    return Agent(
+        MODELS[wire], client=client, gadgets=gadgets, protocol=protocol, max_steps=MAX_STEPS, **options
+    )
+
+
+def midstream(url, gadgets, **options):
+    agent = midstream_agent(url, gadgets, **options)
+
+    async def ask(prompt, on_text):
+        async for event in agent.run(prompt):
+            if event.type == "text":
+                on_text(event.content)
+
+    return ask
+
+
+def floor(url, gadgets):
+    """The least that reads a stream's text: no calls, no history, no errors."""
+    import aiohttp
+    from pydantic_core import from_json
+
+    session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+
+    async def ask(prompt, on_text):
+        body = {"model": "gpt-4o", "stream": True, "messages": [{"role": "user", "content": prompt}]}
+        async with session.post(f"{url}/chat/completions", json=body) as response:
+            rest = b""
+            async for data in response.content.iter_any():
+                *lines, rest = (rest + data).split(b"\n")
+                for line in lines:
+                    if line.startswith(b"data: {"):
+                        choices = from_json(line[6:])["choices"]
+                        if choices and (text := choices[0]["delta"].get("content")):
+                            on_text(text)
+
+    return ask
+
+
+def openai_client(url):
+    from openai import AsyncOpenAI
+
+    return AsyncOpenAI(base_url=url, api_key=KEY)
+
+
+def openai_loop(url, gadgets):
+    import asyncio
+    import json
+
+    client = openai_client(url)
+    by_name = {gadget.__name__: gadget for gadget in gadgets}
+    schema = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
+    tools = [
+        {"type": "function", "function": {"name": name, "description": gadget.__doc__, "parameters": schema}}
+        for name, gadget in by_name.items()
+    ]
+
+    async def result(call):
+        name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
+        return {"role": "tool", "tool_call_id": call["id"], "content": await by_name[name](**arguments)}
+
+    async def ask(prompt, on_text):
+        messages = [{"role": "user", "content": prompt}]
+        while True:
+            calls = []
+            stream = await client.chat.completions.create(
+                model="gpt-4o", messages=messages, tools=tools, stream=True
+            )
+            async for chunk in stream:
+                for choice in chunk.choices:
+                    if choice.delta.content:
+                        on_text(choice.delta.content)
+                    for piece in choice.delta.tool_calls or ():
+                        if piece.id:
+                            function = {"name": piece.function.name, "arguments": ""}
+                            calls.append({"id": piece.id, "type": "function", "function": function})
+                        calls[piece.index]["function"]["arguments"] += piece.function.arguments
+            if not calls:
+                return
+            messages += [
+                {"role": "assistant", "tool_calls": calls},
+                *await asyncio.gather(*map(result, calls)),
+            ]
+
+    return ask
+
+
+def agno(url, gadgets):
+    from agno.agent import Agent
+    from agno.models.openai import OpenAIChat
+
+    agent = Agent(model=OpenAIChat(id="gpt-4o", base_url=url, api_key=KEY), tools=gadgets, telemetry=False)
+
+    async def ask(prompt, on_text):
+        async for event in agent.arun(prompt, stream=True):
+            if event.event == "RunContent" and event.content:
+                on_text(event.content)
+
+    return ask
+
+
+def pydantic_ai(url, gadgets):
+    from pydantic_ai import Agent, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta, UsageLimits
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    agent = Agent(
+        OpenAIChatModel("gpt-4o", provider=OpenAIProvider(base_url=url, api_key=KEY)), tools=gadgets
+    )
+
+    async def ask(prompt, on_text):
+        async with agent.run_stream_events(
+            prompt, usage_limits=UsageLimits(request_limit=MAX_STEPS)
+        ) as events:
+            async for event in events:
+                if isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta):
+                    on_text(event.delta.content_delta)
+                elif isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
+                    on_text(event.part.content)
+
+    return ask
+
+
+def openai_agents(url, gadgets):
+    from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool, set_tracing_disabled
+
+    set_tracing_disabled(True)
+    model = OpenAIChatCompletionsModel("gpt-4o", openai_client(url))
+    agent = Agent(name="Assistant", model=model, tools=[function_tool(gadget) for gadget in gadgets])
+
+    async def ask(prompt, on_text):
+        async for event in Runner.run_streamed(agent, prompt, max_turns=MAX_STEPS).stream_events():
+            if event.type == "raw_response_event" and event.data.type == "response.output_text.delta":
+                on_text(event.data.delta)
+
+    return ask
+
+
+def langchain(url, gadgets):
+    from langchain.agents import create_agent
+    from langchain_openai import ChatOpenAI
+
+    agent = create_agent(ChatOpenAI(model="gpt-4o", base_url=url, api_key=KEY), tools=gadgets)
+
+    async def ask(prompt, on_text):
+        state = {"messages": [{"role": "user", "content": prompt}]}
+        async for chunk, origin in agent.astream(
+            state, {"recursion_limit": MAX_STEPS}, stream_mode="messages"
+        ):
+            if chunk.content and origin["langgraph_node"] == "model":
+                on_text(chunk.content)
+
+    return ask
