@@ -1,0 +1,321 @@
+"""The AG-UI app under uvicorn, seen on the wire."""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import AsyncExitStack, contextmanager
+from pathlib import Path
+
+import aiohttp
+import pytest
+from integrations.hosting import hosted
+from starlette.applications import Starlette
+from support.server import Call, Server, Stall
+
+from midstream import (
+    Agent,
+    AuthenticationError,
+    GadgetContext,
+    Image,
+    Midstream,
+    StreamInterrupted,
+    UsageError,
+    gadget,
+)
+from midstream.gadgets import AskUser
+from midstream.integrations.ag_ui import AgentApp, Caller
+from midstream.testing import ScriptedModel
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+HELLO = {"id": "u1", "role": "user", "content": "Hello."}
+call = ScriptedModel.call
+
+
+def run_input(*messages, **fields):
+    return {"threadId": "thread", "runId": "run", "messages": messages or [HELLO], **fields}
+
+
+async def post(url, *messages, user="ann", **fields):
+    body, headers = run_input(*messages, **fields), {"authorization": user}
+    async with aiohttp.request("POST", url, json=body, headers=headers, raise_for_status=True) as response:
+        lines = (await response.text()).split("\n")
+    return [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: ")]
+
+
+def values(events, kind, field):
+    return [event[field] for event in events if event["type"] == kind]
+
+
+def interrupts(events):
+    return events[-1]["outcome"]["interrupts"]
+
+
+def resolved(interrupt, **payload):
+    return {"interruptId": interrupt["id"], "status": "resolved", "payload": payload}
+
+
+def cancelled(interrupt):
+    return {"interruptId": interrupt["id"], "status": "cancelled"}
+
+
+async def by_header(scope):
+    user = dict(scope["headers"]).get(b"authorization", b"").decode()
+    return Caller(user, deps=user.upper()) if user else None
+
+
+class Shop:
+    def __init__(self):
+        self.paid = []
+
+    @gadget(needs_approval=True)
+    def pay(self, amount: int, context: GadgetContext) -> str:
+        self.paid.append((amount, context.deps))
+        context.progress("paying")
+        return "paid"
+
+
+class DictStore(dict):
+    async def put(self, key, value):
+        self[key] = value
+
+    async def take(self, key):
+        return self.pop(key, None)
+
+
+@pytest.fixture
+def shop():
+    return Shop()
+
+
+@pytest.fixture
+async def serve(shop):
+    """Gives the URL of an app for some replies, and its model."""
+
+    async def start(replies, gadgets=(shop.pay, AskUser), **options):
+        model = ScriptedModel(replies, protocol="native")
+        agent = Agent(model, gadgets=gadgets, system_prompt="Ours.")
+        return await stack.enter_async_context(
+            hosted(AgentApp(agent, authenticate=by_header, **options))
+        ), model
+
+    async with AsyncExitStack() as stack:
+        yield start
+
+
+async def test_it_mounts_in_starlette():
+    site, app = Starlette(), AgentApp(Agent(ScriptedModel(lambda _: "Hi there.")))
+    site.add_route("/routed", app)
+    site.mount("/mounted", app)
+    async with hosted(site) as root:
+        for path in ("/routed", "/mounted/"):
+            events = await post(root + path)
+            assert values(events, "TEXT_MESSAGE_CONTENT", "delta") == ["Hi ", "there."]
+            assert events[-1]["outcome"] == {"type": "success"}
+
+
+async def test_a_retry_withdraws_its_text(serve):
+    url, _ = await serve([["Half a", StreamInterrupted("Cut.", retry_after=0.001)], "Whole."])
+    assert values(await post(url), "MESSAGES_SNAPSHOT", "messages") == [[HELLO]]
+
+
+async def test_an_approved_call_runs_once_with_its_callers_deps(serve, shop):
+    url, _ = await serve([call("pay", {"amount": 5}), "Done."])
+    paused = await post(url)
+    (approval,) = interrupts(paused)
+    assert approval["metadata"] == {"gadgetName": "pay", "parameters": {"amount": 5}}
+    assert values(paused, "TOOL_CALL_START", "toolCallId") == [approval["toolCallId"]]
+    assert shop.paid == []
+
+    tries = await asyncio.gather(*(post(url, resume=[resolved(approval, approved=True)]) for _ in range(5)))
+    (resumed,) = [events for events in tries if events[-1]["type"] == "RUN_FINISHED"]
+    assert shop.paid == [(5, "ANN")]
+    assert values(resumed, "CUSTOM", "value") == [{"toolCallId": approval["toolCallId"], "message": "paying"}]
+    assert values(resumed, "TOOL_CALL_RESULT", "toolCallId") == [approval["toolCallId"]]
+
+
+async def test_a_wrong_resume_is_refused_and_loses_nothing(serve, shop):
+    url, model = await serve([[call("pay", {"amount": 5}), call("AskUser", {"question": "Why?"})], "Done."])
+    approval, question = interrupts(await post(url))
+    yes, answer = resolved(approval, approved=True), resolved(question, answer="Rent.")
+    for wrong in (
+        {"resume": [yes]},
+        {"resume": [yes, yes, answer]},
+        {"resume": [yes, answer], "user": "bob"},
+        {"resume": [yes, answer], "threadId": "another"},
+        {"resume": [resolved(approval, approved="false"), answer]},
+        {"resume": [resolved(approval, approved=True, editedArgs={"amount": 1}), answer]},
+        {"resume": [yes, resolved(question, approved=True)]},
+    ):
+        assert (await post(url, **wrong))[-1]["code"] == "invalid_input"
+    assert shop.paid == []
+    await post(url, resume=[answer, yes])
+    assert [result.text for result in model.requests[1].messages[-1].results] == ["paid", "Rent."]
+
+
+async def test_cancelling_denies_and_a_new_message_follows(serve, shop):
+    url, model = await serve([call("pay", {"amount": 5}), "Fine.", "Again fine."])
+    resume = [cancelled(*interrupts(await post(url)))]
+    more = {"id": "u2", "role": "user", "content": "Forget it."}
+    assert values(await post(url, HELLO, more, resume=resume), "TOOL_CALL_RESULT", "metadata") == [
+        {"status": "denied"}
+    ]
+    assert [message.text for message in model.requests[1].messages] == ["Hello.", "", "", "Forget it."]
+    assert (await post(url, resume=resume))[-1]["outcome"] == {"type": "success"}
+    assert shop.paid == []
+
+
+async def test_a_call_that_waits_behind_an_approval_keeps_its_id_over_two_pauses(serve, shop):
+    def close() -> str:
+        return "closed"
+
+    replies = [[call("pay", {"amount": 1}), call("close")], call("pay", {"amount": 2}), "Done."]
+    url, _ = await serve(replies, gadgets=[shop.pay, gadget(close, exclusive=True)])
+    events = await post(url)
+    for _ in range(2):
+        events += await post(url, resume=[resolved(*interrupts(events), approved=True)])
+    assert values(events, "TOOL_CALL_RESULT", "content") == ["paid", "closed", "paid"]
+    assert values(events, "TOOL_CALL_RESULT", "toolCallId") == values(events, "TOOL_CALL_START", "toolCallId")
+
+
+async def test_a_server_that_lacks_the_gadget_leaves_the_pause_for_another(serve, shop):
+    store = DictStore()
+    url, _ = await serve([call("pay", {"amount": 5}), "Done."], store=store)
+    lacking, _ = await serve([], gadgets=[], store=store)
+    resume = [resolved(*interrupts(await post(url)), approved=True)]
+    assert "no such gadget" in (await post(lacking, resume=resume))[-1]["message"]
+    await post(url, resume=resume)
+    assert (shop.paid, store) == ([(5, "ANN")], {})
+
+
+async def test_the_client_sets_no_instructions_and_its_calls_never_run(serve, shop):
+    def written(id, arguments, name="pay"):
+        return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+    calls = [
+        written("a", '{"amount": 1}'),
+        written("b", '{"amount": 9}'),
+        written("c", "{"),
+        written("d", "{}", "a b"),
+    ]
+    messages = [
+        {"id": "s", "role": "system", "content": "Theirs."},
+        {"id": "d", "role": "developer", "content": "Theirs."},
+        HELLO,
+        {"id": "m", "role": "assistant", "toolCalls": calls},
+        {"id": "t", "role": "tool", "toolCallId": "a", "content": "No.", "metadata": {"status": "denied"}},
+        {"id": "o", "role": "tool", "toolCallId": "orphan", "content": "Theirs."},
+    ]
+    url, model = await serve(["Well."], gadgets=[shop.pay.with_options(needs_approval=False)])
+    await post(url, *messages, context=[{"description": "Theirs.", "value": "Theirs."}])
+    (request,) = model.requests
+    assert request.system == "Ours."
+    assert "Theirs" not in repr(request)
+    assert [result.status for result in request.messages[-1].results] == ["error", "interrupted"]
+    assert (await post(url, *messages, resume=[resolved({"id": "b"}, approved=True)]))[-1][
+        "type"
+    ] == "RUN_ERROR"
+    assert shop.paid == []
+
+
+async def test_images_are_taken_only_inline(serve):
+    def picture(**source):
+        return {**HELLO, "content": [{"type": "image", "source": source}]}
+
+    url, model = await serve(["A dot."])
+    assert "inline data" in (await post(url, picture(type="url", value=url)))[-1]["message"]
+    assert "no message" in (await post(url, {**HELLO, "content": " "}))[-1]["message"]
+    await post(url, picture(type="data", value="AAAA", mimeType="image/png"))
+    assert model.requests[0].messages[0].parts == (Image("data:image/png;base64,AAAA"),)
+
+
+async def test_partial_objects_grow_and_their_traffic_is_linear(serve):
+    url, _ = await serve([["[0", *(f", {n}" for n in range(1, 3000)), "]"]], output=list[int])
+    events = await post(url)
+    sizes = [len(state["output"] or ()) for state in values(events, "STATE_SNAPSHOT", "snapshot")]
+    assert sizes == sorted(sizes)
+    assert len(sizes) > 100
+    assert sum(sizes) < 50 * 3000
+    assert events[-1]["result"] == list(range(3000))
+
+
+async def test_a_failure_is_logged_and_not_shown(serve, caplog):
+    url, _ = await serve([["So", AuthenticationError("Account 42 is closed.")]])
+    events = await post(url)
+    assert [event["type"] for event in events[-2:]] == ["TEXT_MESSAGE_END", "RUN_ERROR"]
+    assert events[-1]["code"] == "AuthenticationError"
+    assert "Account" not in str(events)
+    assert "Account 42" in caplog.text
+
+
+async def test_a_disconnect_stops_the_model_and_the_gadgets():
+    started, stopped = asyncio.Event(), asyncio.Event()
+
+    async def work() -> None:
+        try:
+            started.set()
+            await asyncio.Future()
+        finally:
+            stopped.set()
+
+    with Server([[Call("work", {}), Stall()]]) as server:
+        agent = Agent("haiku", client=Midstream(base_url=server.url, api_key="key"), gadgets=[work])
+        async with hosted(AgentApp(agent)) as url:
+            async with aiohttp.request("POST", url, json=run_input()):
+                await started.wait()
+            await stopped.wait()
+            await server.disconnected
+    assert len(server.requests) == 1
+
+
+async def test_bad_requests_are_refused_before_any_run(serve):
+    url, model = await serve([], max_request_bytes=1_000)
+    headers = {"authorization": "ann", "content-type": "application/json"}
+    for method, changed, body, status, words in [
+        ("GET", {}, None, 405, "POST"),
+        ("POST", {"authorization": ""}, "{}", 401, "Sign in"),
+        ("POST", {"content-type": "text/plain"}, "{}", 415, "application/json"),
+        ("POST", {}, " " * 1_001, 413, "1,000 bytes"),
+        ("POST", {}, "[" * 900, 400, "Invalid JSON"),
+        ("POST", {}, b"\xff", 400, "Invalid JSON"),
+        ("POST", {}, '{"runId": "r", "messages": []}', 400, "threadId"),
+    ]:
+        async with aiohttp.request(method, url, data=body, headers=headers | changed) as response:
+            assert response.status == status
+            assert words in (await response.json())["error"]
+    assert model.requests == []
+
+
+@pytest.mark.parametrize("options", [{"store": {}}, {"output": {"type": "nothing"}}])
+def test_a_bad_option_fails_at_once(options):
+    with pytest.raises(UsageError):
+        AgentApp(Agent(ScriptedModel([])), **options)
+
+
+@contextmanager
+def example_process(folder, env):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        fd = listener.fileno()
+        command = [sys.executable, "-m", "uvicorn", "--app-dir", EXAMPLES, "--fd", str(fd), "web_agent:app"]
+        process = subprocess.Popen(command, cwd=folder, env=env, pass_fds=[fd])
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/agent"
+    try:
+        yield url
+    finally:
+        process.kill()
+        process.wait()
+
+
+async def test_the_example_resumes_after_its_process_is_killed(tmp_path):
+    with Server([Call("refund", {"order": 7}), "Refunded."]) as server:
+        env = {**os.environ, **server.env, "MIDSTREAM_MODEL": "haiku", "SHOP_TOKEN": "token"}
+        with example_process(tmp_path, env) as url:
+            with pytest.raises(aiohttp.ClientResponseError, match="401"):
+                await post(url)
+            resume = [resolved(*interrupts(await post(url, user="Bearer token")), approved=True)]
+        with example_process(tmp_path, env) as url:
+            for ending in ("RUN_FINISHED", "RUN_ERROR"):
+                assert (await post(url, user="Bearer token", resume=resume))[-1]["type"] == ending
+    assert server.requests[1].results == ["Order 7 was refunded to customer-1."]

@@ -1,0 +1,168 @@
+"""The official TypeScript client, which checks the events and their order, against the app under uvicorn."""
+
+import asyncio
+import json
+import os
+import shutil
+import subprocess
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import pytest
+from integrations.hosting import hosted
+from support.server import Arguments, Call, Drop, Finish, HttpError, Server, Thinking, block
+from support.shared import missing
+
+from midstream import Agent, GadgetContext, Midstream, gadget
+from midstream.gadgets import AskUser
+from midstream.integrations.ag_ui import AgentApp
+
+pytestmark = [pytest.mark.real, pytest.mark.timeout(180)]
+
+PACKAGE = "@ag-ui/client@1.0.5"
+
+
+@pytest.fixture(scope="module")
+def node_modules(tmp_path_factory):
+    if not (shutil.which("node") and shutil.which("npm")):
+        missing("Node is not installed")
+    if given := os.environ.get("MIDSTREAM_TEST_NODE_MODULES"):
+        return Path(given).resolve()
+    folder = tmp_path_factory.mktemp("node")
+    command = [
+        "npm",
+        "install",
+        "--prefix",
+        folder,
+        "--no-package-lock",
+        "--ignore-scripts",
+        "--no-audit",
+        PACKAGE,
+    ]
+    if subprocess.run(command, capture_output=True).returncode:
+        missing(f"npm could not install {PACKAGE}")
+    return folder / "node_modules"
+
+
+@pytest.fixture
+def chat(node_modules):
+    @asynccontextmanager
+    async def start(script, output=None, **options):
+        driver, pipe = Path(__file__).with_name("ag_ui_client.mjs"), subprocess.PIPE
+        with Server(script) as server:
+            client = Midstream(base_url=server.url, api_key="key")
+            agent = Agent("haiku", client=client, gadgets=[add, pay, AskUser], **options)
+            async with hosted(AgentApp(agent, output=output)) as url:
+                node = await asyncio.create_subprocess_exec(
+                    "node", driver, node_modules, stdin=pipe, stdout=pipe, stderr=pipe
+                )
+
+                async def turn(say=None, **more):
+                    node.stdin.write(json.dumps({"url": url, "say": say, **more}).encode() + b"\n")
+                    return json.loads(await node.stdout.readline() or "null")
+
+                try:
+                    yield turn, server
+                finally:
+                    node.stdin.close()
+                    _, complaints = await node.communicate()
+                    assert complaints.decode() == ""
+
+    return start
+
+
+def add(a: int, b: int, context: GadgetContext) -> int:
+    context.progress("adding")
+    return a + b
+
+
+@gadget(needs_approval=True)
+def pay(amount: int) -> str:
+    return f"paid {amount}"
+
+
+def shown(held):
+    """Each message as its role, its text and its calls' arguments."""
+    return [
+        (
+            m["role"],
+            m.get("content") or "",
+            *(json.loads(c["function"]["arguments"]) for c in m.get("toolCalls", ())),
+        )
+        for m in held["messages"]
+    ]
+
+
+@pytest.mark.parametrize("protocol", ["native", "blocks"])
+async def test_reasoning_text_and_calls_over_two_turns(chat, protocol):
+    call = (
+        [Call("add", '{"a": 2,'), Arguments(' "b": 3}')]
+        if protocol == "native"
+        else [block("add", {"a": 2, "b": 3})]
+    )
+    script = [[Thinking("Sum."), "Adding.\n", *call], "Five.", call, "Still five."]
+    async with chat(script, protocol=protocol) as (turn, server):
+        await turn("2 + 3?")
+        held = await turn("Sure?")
+    assert shown(held) == [
+        ("user", "2 + 3?"),
+        ("reasoning", "Sum."),
+        ("assistant", "Adding.\n", {"a": 2, "b": 3}),
+        ("tool", "5"),
+        ("assistant", "Five."),
+        ("user", "Sure?"),
+        ("assistant", "", {"a": 2, "b": 3}),
+        ("tool", "5"),
+        ("assistant", "Still five."),
+    ]
+    assert "Five." in server.requests[2].text
+
+
+async def test_a_retry_leaves_no_double_text_and_no_half_call(chat):
+    script = [
+        ["Let me ", Call("add", '{"a": 1,'), Drop()],
+        ["Let me add. 😀", Call("add", {"a": 1, "b": 1}), "It will", Drop()],
+        "Two.",
+    ]
+    async with chat(script) as (turn, _):
+        held = await turn("1 + 1?")
+    assert shown(held)[1:] == [
+        ("assistant", "Let me add. 😀", {"a": 1, "b": 1}),
+        ("tool", "2"),
+        ("assistant", "Two."),
+    ]
+
+
+async def test_an_approval_and_a_question_pause_and_resume(chat):
+    script = [
+        [Call("pay", {"amount": 5}), Call("AskUser", {"question": "Receipt?"})],
+        ["Pa", Drop()],
+        "Paid.",
+    ]
+    async with chat(script) as (turn, _):
+        approval, question = (await turn("Pay."))["interrupts"]
+        held = await turn(
+            resume=[
+                {"interruptId": approval["id"], "status": "resolved", "payload": {"approved": True}},
+                {"interruptId": question["id"], "status": "resolved", "payload": {"answer": "No."}},
+            ]
+        )
+    results = {m["toolCallId"]: m["content"] for m in held["messages"] if m["role"] == "tool"}
+    assert results == {approval["toolCallId"]: "paid 5", question["toolCallId"]: "No."}
+    assert (shown(held)[4:], held["interrupts"]) == ([("assistant", "Paid.")], [])
+
+
+async def test_an_object_that_is_repaired(chat):
+    async with chat([["[1, ", '"two"]'], ["[1, ", "2]"]], output=list[int]) as (turn, _):
+        held = await turn("Count.")
+    assert (held["state"], held["result"]) == ({"output": [1, 2]}, [1, 2])
+    assert shown(held)[1:] == [("assistant", "[1,2]")]
+
+
+async def test_a_thread_goes_on_after_a_cut_reply_and_a_failure(chat):
+    script = [["Well", Call("add", '{"a"'), Finish("length")], HttpError(400), "Yes."]
+    async with chat(script) as (turn, _):
+        assert (await turn("One"))["errors"] == ["length"]
+        assert (await turn("Two"))["errors"] == ["BadRequestError"]
+        held = await turn("Three")
+    assert [text for _, text in shown(held)] == ["One", "Well", "Two", "Three", "Yes."]
