@@ -324,3 +324,12 @@ async def test_a_paused_run_finishes_in_another_process_on_another_wire():
     assert sorted(other.stdout.splitlines()) == ["Done", "ran a", "ran b"]
     assert server.requests[1].results == ["paid", "paid", "Red", "did c"]
     assert json.loads(result.history.to_json())["version"] == 1
+
+
+async def test_a_finish_outlasts_a_pause_in_its_step():
+    def submit(context: GadgetContext) -> None:
+        context.finish("Submitted")
+
+    agent = scripted([call("submit"), ASK], gadgets=[submit, AskUser])
+    history = History.from_json((await agent.run("Go")).history.to_json())
+    assert await agent.ask_and_collect(history=history, answers={"q": "Red"}) == "Submitted"

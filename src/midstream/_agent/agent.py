@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Any, Literal, Self, TypedDict, Unpack
+from typing import Any, Literal, Self, TypedDict, Unpack, overload
 
 from pydantic_core import to_json
 from typing_extensions import TypeForm, TypeVar
@@ -35,6 +35,7 @@ from midstream._gadget.gadget import GadgetOptions
 T = TypeVar("T", default=Any)
 
 Answers = Mapping[str, str | bool]
+Schema = dict[str, Any]  # a JSON Schema, or the field shorthand
 
 
 class RunOptions(TypedDict, total=False):
@@ -155,15 +156,23 @@ class Agent:
         vars(changed)["_prompt"] = prompt if isinstance(prompt, str) else copy.copy(prompt)
         return changed
 
+    @overload
+    def run(
+        self, prompt: Prompt | None = None, *, output: TypeForm[T], **options: Unpack[RunOptions]
+    ) -> Run[T]: ...
+    @overload
+    def run(
+        self, prompt: Prompt | None = None, *, output: Schema | None = None, **options: Unpack[RunOptions]
+    ) -> Run[Any]: ...
     def run(
         self,
         prompt: Prompt | None = None,
         *,
         history: History | None = None,
-        output: TypeForm[T] | dict[str, Any] | None = None,
+        output: Any = None,
         deps: Any = None,
         answers: Answers | None = None,
-    ) -> Run[T]:
+    ) -> Run[Any]:
         """A run, which starts when it is consumed. `answers` settle the requests of a paused history."""
         if prompt is None and not answers:
             prompt = self._prompt
@@ -189,13 +198,21 @@ class Agent:
             self.run(prompt, history=history, deps=deps, answers=answers), handlers, **more
         )
 
+    @overload
     async def stream_object(
         self,
         messages: Prompt | None = None,
         *,
-        structured_output: TypeForm[T] | dict[str, Any],
+        structured_output: TypeForm[T],
         **options: Unpack[ObjectOptions],
-    ) -> ObjectStream[T]:
+    ) -> ObjectStream[T]: ...
+    @overload
+    async def stream_object(
+        self, messages: Prompt | None = None, *, structured_output: Schema, **options: Unpack[ObjectOptions]
+    ) -> ObjectStream[Any]: ...
+    async def stream_object(
+        self, messages: Prompt | None = None, *, structured_output: Any, **options: Unpack[ObjectOptions]
+    ) -> ObjectStream[Any]:
         """Start a run whose answer is an object. `max_steps` is 5 unless given."""
         check_names(options, ObjectOptions.__annotations__, "option")
         output_type(structured_output)  # None would mean no output to a plain run
@@ -204,35 +221,59 @@ class Agent:
         on_step_finish = given.pop("on_step_finish", None)
         return ObjectStream(agent.run(messages, output=structured_output, **given), on_step_finish)
 
+    @overload
     async def text_object(
         self,
         messages: Prompt | None = None,
         *,
-        structured_output: TypeForm[T] | dict[str, Any],
+        structured_output: TypeForm[T],
         **options: Unpack[ObjectOptions],
-    ) -> RunResult[T]:
+    ) -> RunResult[T]: ...
+    @overload
+    async def text_object(
+        self, messages: Prompt | None = None, *, structured_output: Schema, **options: Unpack[ObjectOptions]
+    ) -> RunResult[Any]: ...
+    async def text_object(
+        self, messages: Prompt | None = None, *, structured_output: Any, **options: Unpack[ObjectOptions]
+    ) -> RunResult[Any]:
         """`stream_object`, awaited to its end. Raises `IncompleteRun` unless there is an object."""
         stream = await self.stream_object(messages, structured_output=structured_output, **options)
         return require_done(await stream.result)
 
+    @overload
     def stream_object_sync(
         self,
         messages: Prompt | None = None,
         *,
-        structured_output: TypeForm[T] | dict[str, Any],
+        structured_output: TypeForm[T],
         **options: Unpack[ObjectOptions],
-    ) -> SyncObjectStream[T]:
+    ) -> SyncObjectStream[T]: ...
+    @overload
+    def stream_object_sync(
+        self, messages: Prompt | None = None, *, structured_output: Schema, **options: Unpack[ObjectOptions]
+    ) -> SyncObjectStream[Any]: ...
+    def stream_object_sync(
+        self, messages: Prompt | None = None, *, structured_output: Any, **options: Unpack[ObjectOptions]
+    ) -> SyncObjectStream[Any]:
         return SyncObjectStream(
             run_sync(lambda: self.stream_object(messages, structured_output=structured_output, **options))
         )
 
+    @overload
     def text_object_sync(
         self,
         messages: Prompt | None = None,
         *,
-        structured_output: TypeForm[T] | dict[str, Any],
+        structured_output: TypeForm[T],
         **options: Unpack[ObjectOptions],
-    ) -> RunResult[T]:
+    ) -> RunResult[T]: ...
+    @overload
+    def text_object_sync(
+        self, messages: Prompt | None = None, *, structured_output: Schema, **options: Unpack[ObjectOptions]
+    ) -> RunResult[Any]: ...
+    def text_object_sync(
+        self, messages: Prompt | None = None, *, structured_output: Any, **options: Unpack[ObjectOptions]
+    ) -> RunResult[Any]:
         return run_sync(lambda: self.text_object(messages, structured_output=structured_output, **options))
 
     def as_gadget(self, **options: Unpack[GadgetOptions]) -> Gadget:

@@ -122,8 +122,8 @@ class Conversation:
         self.messages = messages
         self.characters = sum(map(size_of, messages))
 
-    def history(self, unfinished: Iterable[Message] = (), held: Iterable[HeldCall] = ()) -> History:
-        return History((*self.system, *self.messages, *unfinished), tuple(held))
+    def history(self, unfinished: Iterable[Message] = ()) -> History:
+        return History((*self.system, *self.messages, *unfinished))
 
     def reserve_id(self, label: str) -> str:
         """An id that no other call has: the model's own label, if that is usable and free."""

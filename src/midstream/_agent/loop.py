@@ -177,8 +177,10 @@ class StepLoop:
                     job.verdict = call.outcome("skipped", "Not run: the user sent a new message first.")
             scheduler.submit(job)
         await self.record.close_step()
-        conversation.add_prompt()
-        return None if moved_on else self._after_calls(scheduler)
+        if moved_on:
+            self.record.closing_words = None
+            conversation.add_prompt()
+        return self._after_calls()
 
     async def _step(self, model: Model, request: Request, run: Surroundings) -> StopReason | None:
         """One request and its calls. Gives the reason to stop, if there is one."""
@@ -215,7 +217,7 @@ class StepLoop:
         if ending == "done" and not scheduler.jobs:
             return "done"
         self._steps_left -= 1
-        return self._after_calls(scheduler)
+        return self._after_calls()
 
     async def _read(self, model: Model, request: Request, reply: Reply, current: StepInProgress) -> None:
         run = reply.scheduler.run
@@ -255,7 +257,7 @@ class StepLoop:
         await self.record.close_step()
         if not current.withdrawn:
             self._steps_left -= 1
-            if reason := self._after_calls(scheduler):
+            if reason := self._after_calls():
                 return reason
         await asyncio.sleep(resume_at - time.monotonic())
         return None
@@ -276,16 +278,11 @@ class StepLoop:
         await self.record.close_step()
         return "done"
 
-    def _after_calls(self, scheduler: Scheduler) -> StopReason | None:
+    def _after_calls(self) -> StopReason | None:
         if self.record.pending:
             return "paused"
-        for job in scheduler.jobs.values():
-            if job.closing_words is not None and job.result and job.result.status == "ok":
-                self._finish_with(job.closing_words)
-                return "done"
-        return None
-
-    def _finish_with(self, text: str) -> None:
+        if (text := self.record.closing_words) is None:
+            return None
         self.record.text = text
         if text.strip():
             self._conversation.extend([Message("assistant", (Text(text),))])
@@ -295,3 +292,4 @@ class StepLoop:
             self.record.object = answer.finish(text)
         elif text:
             self.feed.put(TextEvent(text))
+        return "done"

@@ -11,7 +11,7 @@ from midstream._agent.conversation import Conversation
 from midstream._agent.cost import Ledger
 from midstream._agent.scheduler import Scheduler
 from midstream._core.events import OpenRequest, StepFinishEvent
-from midstream._core.history import HeldCall
+from midstream._core.history import HeldCall, History
 from midstream._core.messages import GadgetResult, Message, ProviderData
 from midstream._core.results import FinishReason, RunResult, Step, StopReason
 from midstream._core.usage import Usage
@@ -35,6 +35,7 @@ class Record:
         self.text = ""
         self.object: Any = None
         self.pending: list[OpenRequest] = []
+        self.closing_words = conversation.stored.closing_words if conversation.open_step else None
         self._conversation = conversation
         self._ledger = ledger
         self._results: list[GadgetResult] = []
@@ -65,6 +66,9 @@ class Record:
         self._results += step.results
         self._held = [job.held for job in jobs if job.held and not job.result]
         self.pending = [job.request for job in jobs if job.request and not job.result]
+        for job in jobs:
+            if self.closing_words is None and job.result and job.result.status == "ok":
+                self.closing_words = job.closing_words
         self.current = None
         if not current.withdrawn and (step.text or step.calls or step.finish_reason != "interrupted"):
             self.text = step.text
@@ -83,8 +87,10 @@ class Record:
             text, results = step.text or text, [*results, *step.results]
         elif conversation.open_step:
             history = conversation.stored
+        elif self.pending:
+            history = History(conversation.history().messages, tuple(self._held), self.closing_words)
         else:
-            history = conversation.history(held=self._held)
+            history = conversation.history()
         value = self.object if stop_reason == "done" else None
         cost = partial(self._ledger.cost, len(self._ledger.charges))
         usage, steps, pending = self._ledger.usage, list(self.steps), list(self.pending)

@@ -46,13 +46,17 @@ class HeldCall:
 
 @dataclass(frozen=True, slots=True)
 class History(Serializable):
-    """The messages so far. Only the last reply can have calls with no result: a run takes them up."""
+    """The messages so far. Only the last reply can have calls with no result: a run takes them up.
+
+    `held` and `closing_words` belong to that open step. The latter is what a gadget gave `finish`.
+    """
 
     version: ClassVar[int] = 1
-    _json_fields: ClassVar[tuple[str, ...]] = ("version", "messages", "held")
+    _json_fields: ClassVar[tuple[str, ...]] = ("version", "messages", "held", "closing_words")
 
     messages: tuple[Message, ...] = ()
     held: tuple[HeldCall, ...] = ()
+    closing_words: str | None = None
 
     @classmethod
     def from_json(cls, text: str | bytes) -> History:
@@ -76,7 +80,8 @@ class History(Serializable):
             raise _damaged(f"{'/'.join(map(str, first['loc']))}: {first['msg']}") from None
         except UsageError as error:
             raise _damaged(str(error).rstrip(".")) from None
-        history = cls(tuple(Message(m.role, m.parts) for m in stored.messages), stored.held)
+        messages = tuple(Message(message.role, message.parts) for message in stored.messages)
+        history = cls(messages, stored.held, stored.closing_words)
         check_history(history)
         return history
 
@@ -143,4 +148,9 @@ def _stored_form() -> Any:
 
     fields: dict[str, Any] = {"role": Role, "parts": tuple[Annotated[tagged, Discriminator(part_type)], ...]}
     message: Any = create_model("Message", **fields)
-    return create_model("History", messages=(list[message], ...), held=(tuple[HeldCall, ...], ()))
+    return create_model(
+        "History",
+        messages=(list[message], ...),
+        held=(tuple[HeldCall, ...], ()),
+        closing_words=(str | None, None),
+    )

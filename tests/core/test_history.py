@@ -1,0 +1,86 @@
+"""Stored histories. A file in `stored/` is never changed: every later release must open it."""
+
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+from support.runs import scripted, statuses
+
+from midstream import History, HistoryError, Image, UsageError, gadget
+from midstream.gadgets import AskUser
+
+V1 = (Path(__file__).parent / "stored" / "history-v1.json").read_text(encoding="utf-8")
+
+
+def test_version_1_opens_whole():
+    history = History.from_json(V1)
+    assert json.loads(history.to_json()) == json.loads(V1)
+    kinds = {part.type for message in history.messages for part in message.parts}
+    assert kinds == {"text", "image", "provider_data", "gadget_call", "gadget_result"}
+    assert pickle.loads(pickle.dumps(history)) == history
+
+
+async def test_version_1_resumes():
+    ran = []
+
+    def record(order: int) -> None:
+        ran.append(order)
+
+    gadgets = [
+        gadget(record, name="refund", needs_approval=True, exclusive=True),
+        gadget(record, name="lookup"),
+        AskUser,
+    ]
+    result = await scripted(gadgets=gadgets).run(
+        history=History.from_json(V1), answers={"wait": True, "ask": "Mine"}
+    )
+    assert (result.text, ran, set(statuses(result).values())) == ("Refunded.", [7, 8, 9], {"ok"})
+
+
+@pytest.mark.parametrize(
+    "saved",
+    ["\ufeff" + V1, V1.replace("\n", "\r\n"), V1.encode("utf-8-sig"), V1.encode("utf-16")],
+    ids=["mark", "crlf", "utf-8-sig", "utf-16"],
+)
+def test_a_history_opens_however_it_was_saved(saved):
+    assert History.from_json(saved) == History.from_json(V1)
+
+
+def changed(change):
+    data = json.loads(V1)
+    change(data)
+    return json.dumps(data)
+
+
+DAMAGE = {
+    "not JSON": V1[:500],
+    "no format version": "[]",
+    "Upgrade midstream": changed(lambda data: data.update(version=2)),
+    "messages/0/role": changed(lambda data: data["messages"][0].update(role="robot")),
+    "has no result before": changed(lambda data: data["messages"].pop(3)),
+    "result for no open call": changed(lambda data: data["messages"].pop(2)),
+    "held call": changed(lambda data: data["held"][0]["call"].update(gadget_name="other")),
+    "not a usable history": "[" * 100_000,
+}
+
+
+@pytest.mark.parametrize("words", DAMAGE)
+def test_a_damaged_or_newer_history_gets_a_clear_error(words):
+    with pytest.raises(HistoryError, match=words):
+        History.from_json(DAMAGE[words])
+
+
+def test_plain_turns_are_checked():
+    with pytest.raises(UsageError, match=r"messages\[1\]"):
+        History.from_messages([{"role": "user", "content": "Hi"}, {"role": "tool", "content": "x"}])
+
+
+def test_an_image_is_known_by_its_content(tmp_path):
+    (tmp_path / "photo.txt").write_bytes(b"\xff\xd8\xff\xe0")
+    (tmp_path / "notes.png").write_text("words")
+    assert Image.from_file(tmp_path / "photo.txt").url.startswith("data:image/jpeg;base64,")
+    with pytest.raises(UsageError, match=r"notes\.png.*not a PNG"):
+        Image.from_file(tmp_path / "notes.png")
+    with pytest.raises(UsageError, match=r"gone\.png"):
+        Image.from_file(tmp_path / "gone.png")
