@@ -37,6 +37,8 @@ EDITS = {
     "leaving the block": ("    b()\n", "b()", "b()\n\ndef c(): ...", "    b()\n\ndef c(): ...\n", "exact"),
     "a blank line within the block": ("  a\n  b\n", "a", "a\n\nc", "  a\n\n  c\n  b\n", "exact"),
     "braces with no margin": ("\tb;\n", "b;", "if (c) {\n  b;\n}", "\tif (c) {\n\t\tb;\n\t}\n", "exact"),
+    "into a block": ("\tf(\n\t\ta)\n", "f(", "f(\n\tb,", "\tf(\n\t\tb,\n\t\ta)\n", "exact"),
+    "level with a block": ("\t\tf(\n\t\ta)\n", "f(", "f(\n\t\tb,", "\t\tf(\n\t\tb,\n\t\ta)\n", "exact"),
     "closing the block": ("  b;\n}\n", "b;", "b;\n} else {\n  c;", "  b;\n} else {\n  c;\n}\n", "exact"),
     "lines that repeat": ("a\nb\nb \n", "a \nb\nb\n", "a \nc\nb\n", "a\nc\nb \n", "whitespace"),
     "the first margin alone is lost": (
@@ -137,6 +139,13 @@ REFUSALS = {
     "stale": (PROSE.replace("2", "7"), PROSE, PROSE.replace("2", "3"), "3: Serve 7 cups."),
     "part of a number": ("retries = 15\n", "retries = 1", "retries = 2", "part of a number"),
     "an unseen line among those to go": (PROSE.replace("Serve", "Stir.\nServe"), PROSE, "", "search lacks"),
+    "a blank line too few": ("a\n\n\nb\n", "a\n\nb", "a\n\nx\n\nb", "where the new lines"),
+    "a neighbour that is not there": (
+        "}\nreturn all_tests;\n",
+        ")\nreturn all_tests;",
+        ")\nreturn 0;",
+        "beside",
+    ),
     "either side of a blank line": ("a\n\nb\n", "a\nb", "a\nx\nb", "where the new lines"),
 }
 
@@ -261,6 +270,7 @@ async def test_any_request_is_refused_or_spares_the_lines_around(edit, text, str
         assert result.error.startswith("f is unchanged.")
         assert after == above + text + below
     else:
-        assert after.startswith(above)
-        # An exact search may take in the line break before the last line, or the start of its margin.
-        assert after.endswith(below.lstrip() if "exact" in result.result else below[1:])
+        # An exact search may take in the white space next to the text, which joins lines.
+        spared = str.strip if "exact" in result.result else str
+        assert after.startswith(spared(above))
+        assert after.endswith(spared(below[1:]))

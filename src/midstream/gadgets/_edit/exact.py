@@ -57,12 +57,14 @@ def lacks_margin(text: str, offset: int, search: str, replace: str) -> bool:
     depths, base = [len(indent(line)) for line in rest if line.strip()], len(indent(search))
     if not depths:
         return not replace and search.endswith("\n")
+    following = next(filter(str.strip, text[offset:].split("\n")[1:]), "")
     if _OPENS_BLOCK.match(first.strip()) and base < depths[0] <= base + len(margin):
-        return True
+        # A line at the file's own margin is meant as it stands, unless the block's body shows otherwise.
+        as_it_stands = indent(rest[0]) == margin + indent(search) and _OPENS_BLOCK.match(search.strip())
+        return not as_it_stands or indent(following) == margin + indent(rest[0])
     if min(depths) != base:
         return False
     # The further lines are level with the search. They may yet be meant to leave its block.
-    following = next(filter(str.strip, text[offset:].split("\n")[1:]), "")
     block_ends = len(indent(following)) <= base and not _CLOSES_BLOCK.match(following)
     for previous, line in pairwise([first, *rest]):
         if _OPENS_BLOCK.match(previous.strip()):

@@ -53,6 +53,8 @@ def _check_targets(file: Lines, search: Lines, places: dict[int, int], changed: 
     if not places:
         raise GadgetError("No line of the search is in the file.")
     for row, following in pairwise(search.rows):
+        if {row, following} & changed and not {row, following} <= places.keys():
+            raise GadgetError("The file differs from the search just beside a line to change.")
         if {row, following} <= changed and _has_text(file, places[row] + 1, places[following]):
             raise GadgetError("The file has lines that the search lacks, among those to change.")
 
@@ -95,7 +97,7 @@ def _insertion_point(file: Lines, search: Lines, places: dict[int, int], changed
         raise unclear
     if above is not None and below is not None:
         between = file.all[places[above] + 1 : places[below]]
-        if between and (below == above + 1 or any(map(key, between))):
+        if between and (len(between) != below - above - 1 or any(map(key, between))):
             raise unclear
     if below == row or above is None:
         return min(at for other, at in places.items() if other >= row)
