@@ -270,6 +270,33 @@ async def test_a_disconnect_stops_the_model_and_the_gadgets():
     assert len(server.requests) == 1
 
 
+async def test_a_silent_stream_is_kept_alive(serve, monkeypatch):
+    monkeypatch.setattr("midstream.integrations.ag_ui._http._KEEP_ALIVE_SECONDS", 0.01)
+    gate = asyncio.Event()
+    url, _ = await serve([[gate, "At last."]])
+    async with aiohttp.request("POST", url, json=run_input(), headers={"authorization": "ann"}) as response:
+        await response.content.readuntil(b": still working")
+        gate.set()
+        assert b"RUN_FINISHED" in await response.content.read()
+
+
+async def test_the_default_store_forgets_its_oldest_pause_when_full(serve, shop, monkeypatch):
+    monkeypatch.setattr("midstream.integrations.ag_ui._pauses._MEMORY_CHARACTERS", 25_000)
+    url, _ = await serve([*(call("pay", {"amount": n}) for n in range(3)), "Done.", "Done."])
+    long = {**HELLO, "content": "x" * 10_000}
+    for paused in [await post(url, long) for _ in range(3)]:
+        await post(url, resume=[resolved(*interrupts(paused), approved=True)])
+    assert [amount for amount, _ in shop.paid] == [1, 2]
+
+
+async def test_a_sub_agent_that_needs_approval_fails_without_running_the_call(serve, shop):
+    clerk = Agent(ScriptedModel([["Paying.", call("pay", {"amount": 5})]]), gadgets=[shop.pay])
+    url, _ = await serve([call("clerk", {"task": "Pay."}), "Sorry."], gadgets=[clerk.as_gadget(name="clerk")])
+    events = await post(url)
+    assert [value["message"] for value in values(events, "CUSTOM", "value")] == ["Paying."]
+    assert (values(events, "TOOL_CALL_RESULT", "metadata"), shop.paid) == ([{"status": "error"}], [])
+
+
 async def test_bad_requests_are_refused_before_any_run(serve):
     url, model = await serve([], max_request_bytes=1_000)
     headers = {"authorization": "ann", "content-type": "application/json"}

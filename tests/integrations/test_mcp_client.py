@@ -93,17 +93,19 @@ async def test_awkward_names_are_made_usable_and_reach_their_own_tools(url, tool
         assert len(Agent(gadgets=[again, tools.values()]).gadgets) == 2 * len(TOOLS)
 
 
-async def test_a_command_gets_no_keys_serves_a_sync_run_and_may_die(monkeypatch):
+async def test_a_command_gets_no_keys_serves_a_sync_run_and_leaves_no_child_when_it_dies(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "a-provider-key")
     async with connect(COMMAND, env={"COLOUR": "teal"}) as gadgets:
         environment = calling(gadgets, "environment").wait().gadget_results[0].result
         assert "'COLOUR': 'teal'" in environment
         assert "a-provider-key" not in environment
 
+        pids = (await named(gadgets)["pids"].invoke()).result.split()
         result = await calling(gadgets, "die")
         assert (result.stop_reason, result.gadget_results[0].status) == ("done", "error")
         assert "closed" in (await named(gadgets)["echo"].invoke()).error
     assert "closed" in (await named(gadgets)["echo"].invoke()).error
+    assert not any(map(is_running, pids))
 
 
 @pytest.mark.real

@@ -11,6 +11,7 @@ import aiohttp
 import pytest
 from integrations.hosting import hosted
 from mcp import Client, MCPError, StdioServerParameters
+from starlette.applications import Starlette
 from support.server import Call, Server
 
 from midstream import GadgetContext, gadget
@@ -113,6 +114,14 @@ async def test_a_cancelled_call_cleans_up_before_an_exclusive_one_starts(served)
         waiting.cancel()
         await queued
     assert log == ["cleaned up", "alone"]
+
+
+async def test_the_app_mounts_in_another():
+    app = http_app([AskUser])
+    site = Starlette(lifespan=app.router.lifespan_context)
+    site.mount("/tools", app)
+    async with hosted(site) as root, Client(f"{root}/tools/mcp") as client:
+        assert [tool.name for tool in (await client.list_tools()).tools] == ["AskUser"]
 
 
 async def test_only_the_named_hosts_are_answered():

@@ -11,14 +11,16 @@ from datetime import timedelta
 from uuid import uuid4
 
 import pytest
+from integrations.temporal_server import dev_server
 from pydantic import BaseModel, Field
+from support.server import MODELS, Call, HttpError, Server
+from support.shared import missing
 from temporalio.api.common.v1 import Payload, WorkflowExecution
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.converter import DataConverter, PayloadCodec
 from temporalio.service import RPCError
 
-from integrations.temporal_server import dev_server
 from midstream import (
     Agent,
     AuthenticationError,
@@ -36,8 +38,6 @@ from midstream import (
 from midstream.gadgets import AskUser
 from midstream.integrations.temporal import DurableAgent
 from midstream.testing import ScriptedModel
-from support.server import MODELS, Call, HttpError, Server
-from support.shared import missing
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(180)]
 

@@ -13,12 +13,11 @@ from pathlib import Path
 from uuid import uuid4
 
 import pytest
-from temporalio.client import Client
-
 from integrations import temporal_worker
 from integrations.temporal_server import dev_server
 from support.server import Call, Gate, Server, Stall
 from support.shared import missing
+from temporalio.client import Client
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(240)]
 

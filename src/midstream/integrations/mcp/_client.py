@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import re
+import signal
 import tempfile
 import threading
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -75,7 +76,7 @@ class _Connection:
         self._ended: Future[None] = _uncancellable()
         self._closing = False
         self._client = Client(transport, cache=None)
-        self._loop = asyncio.new_event_loop()
+        self._loop = _ReapingLoop() if os.name == "posix" else asyncio.new_event_loop()
         self._scope = anyio.CancelScope()
         threading.Thread(target=self._run, args=(timeout,), name="midstream-mcp", daemon=True).start()
 
@@ -114,6 +115,26 @@ class _Connection:
                 self.tools.set_result(tools)
                 await anyio.sleep_forever()
         raise TimeoutError(f"it gave no answer in {timeout} s. If it starts slowly, raise timeout")
+
+
+class _ReapingLoop(asyncio.SelectorEventLoop):
+    """Kills what a server leaves running when it ends.
+
+    The SDK kills the process group only of a server that will not exit, and gives no process id.
+    """
+
+    async def subprocess_exec(self, *arguments: Any, **options: Any) -> Any:
+        process, protocol = await super().subprocess_exec(*arguments, **options)
+        self._reaper = self.create_task(self._reap(process))
+        return process, protocol
+
+    async def _reap(self, process: asyncio.SubprocessTransport) -> None:
+        try:
+            while process.get_returncode() is None:
+                await asyncio.sleep(0.25)
+        finally:
+            with suppress(OSError):  # nothing is left
+                os.killpg(process.get_pid(), signal.SIGKILL)
 
 
 def _uncancellable() -> Future[Any]:
