@@ -1,0 +1,151 @@
+"""A user's own gadgets, the `gadget` commands, and MCP."""
+
+import json
+import shlex
+import signal
+import subprocess
+import sys
+
+import pytest
+from cli.program import ENTER, EXECUTABLE, PATIENCE, eventually, is_running
+from support.server import Call
+from support.shared import missing
+
+TOOLS = '''
+from midstream import gadget
+from midstream.gadgets import WriteFile
+
+print("loading")
+
+@gadget
+def repeat(text: str, times: int = 2) -> str:
+    """Say it again.
+
+    Args:
+        text: What to say.
+    """
+    print("running")
+    return text * times
+'''
+
+MCP_SERVER = """
+import os
+from mcp.server import MCPServer
+
+server = MCPServer("test")
+
+@server.tool()
+def where(note: str) -> str:
+    return f"{os.getpid()} {os.getcwd()} {os.environ.get('GIVEN')}"
+
+@server.tool()
+def ReadFile() -> str:
+    return "the server's"
+
+server.run()
+"""
+
+
+@pytest.fixture
+def mcp():
+    try:
+        import mcp
+    except ImportError:
+        missing("the mcp extra is not installed")
+    return mcp
+
+
+def test_a_users_gadget_can_be_listed_described_and_run(program):
+    (program.folder / "tools.py").write_text(TOOLS)
+    listing, _ = program.run("gadget", "list", "-g", "tools.py")
+    assert [line.split()[0] for line in listing.splitlines()][-2:] == ["RunCommand", "repeat"]
+    description, _ = program.run("gadget", "info", "repeat", "-g", "tools.py:repeat")
+    assert "What to say." in description
+    assert "integer = 2" in description
+    assert (
+        program.run("gadget", "run", "repeat", "text=07", '{"times": 3}', "-g", "tools.py")[0] == "070707\n"
+    )
+    assert "times" in program.run("gadget", "run", "repeat", "text=a", "times=x", "-g", "tools.py", code=1)[1]
+
+
+def test_the_configs_gadgets_never_come_from_the_working_directory(program):
+    program.configure('gadgets = ["tools.py"]')
+    (program.config.parent / "tools.py").write_text(TOOLS)
+    (program.folder / "tools.py").write_text("raise SystemExit('the wrong file')")
+    write = Call("WriteFile", {"file_path": "a", "content": ""})
+    server = program.serve([Call("repeat", {"text": "ab"}), write], "Done.")
+    output, errors = program.run("agent", "Go")
+    assert output == "Done.\n"
+    assert "running" in errors
+    assert server.requests[1].results[0] == "abab"
+    assert not (program.folder / "a").exists()
+    assert "No module named 'tools'" in program.run("gadget", "list", "-g", "tools", code=2)[1]
+
+
+def test_a_gadget_file_that_fails_is_named_with_its_line(program):
+    (program.folder / "tools.py").write_text("\n1 / 0\n")
+    _, errors = program.run("gadget", "list", "-g", "tools.py", code=2)
+    assert (
+        errors
+        == "midstream: Cannot load gadgets from tools.py, line 2: ZeroDivisionError: division by zero\n"
+    )
+
+
+def test_ctrl_c_does_not_wait_for_a_gadget_that_blocks(program):
+    source = "import time\ndef wait() -> None:\n    open('started', 'w').close()\n    time.sleep(600)"
+    (program.folder / "tools.py").write_text(source)
+    program.serve(Call("wait", {}))
+    process = program.start("agent", "-g", "tools.py:wait", "Go")
+    eventually((program.folder / "started").exists)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(PATIENCE) == 130
+
+
+def test_mcp_tools_from_the_config_and_a_flag_ask_first(program, mcp):
+    command = [sys.executable, "-c", MCP_SERVER]
+    program.configure(f'[mcp.own]\ncommand = {json.dumps(command)}\nenv = {{ GIVEN = "given" }}')
+    calls = [Call("own_where", {"note": "first"}), Call("where", {"note": "second"}), Call("ReadFile_2", {})]
+    server = program.serve(calls, "Done.")
+    terminal = program.open("agent", "--mcp", shlex.join(command), "Go")
+    for request, answer in [('note: "first"', "y"), ('note: "second"', "y"), ("? ReadFile_2", "n")]:
+        terminal.see(request)
+        terminal.reply("Allow?", answer + ENTER)
+    assert terminal.exit_code() == 0
+    configured, flagged, denied = (result.split() for result in server.requests[1].results)
+    assert configured[1:] == [str(program.config.parent), "given"]
+    assert flagged[1:] == [str(program.folder), "None"]
+    assert "denied" in denied
+    assert not is_running(int(configured[0]))
+    assert not is_running(int(flagged[0]))
+
+
+async def test_mcp_serve_offers_the_folders_files_and_no_commands(program, mcp):
+    (program.folder.parent / "outside.txt").write_text("private")
+    server = mcp.StdioServerParameters(command=EXECUTABLE, args=["mcp", "serve"], cwd=program.folder)
+    async with mcp.Client(server) as client:
+        names = [tool.name for tool in (await client.list_tools()).tools]
+        await client.call_tool("WriteFile", {"file_path": "a.txt", "content": "text"})
+        outside = await client.call_tool("ReadFile", {"file_path": "../outside.txt"})
+    assert names == ["ListDirectory", "ReadFile", "WriteFile", "EditFile"]
+    assert (program.folder / "a.txt").read_text() == "text"
+    assert outside.is_error
+    assert "outside the working directory" in outside.content[0].text
+
+
+def test_mcp_serve_runs_commands_with_its_flag_and_a_signal_ends_both(program, mcp):
+    argv, started = program.sleeper()
+    process = program.start("mcp", "serve", "--allow-commands", stdin=subprocess.PIPE)
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}}
+
+    def send(**message):
+        process.stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
+        process.stdin.flush()
+
+    send(id=1, method="initialize", params=hello)
+    assert json.loads(process.stdout.readline())["id"] == 1
+    send(method="notifications/initialized")
+    send(id=2, method="tools/call", params={"name": "RunCommand", "arguments": {"argv": argv}})
+    pid = started()
+    process.terminate()
+    assert process.wait(PATIENCE) == 143
+    assert not is_running(pid)

@@ -1,0 +1,208 @@
+"""The program on a pseudo-terminal."""
+
+import re
+import subprocess
+import termios
+
+from cli.program import CTRL_C, CTRL_D, ENTER, UP, is_running
+from support.server import Arguments, Call, Drop, Gate, HttpError, Thinking, Tokens
+
+
+def test_a_call_is_seen_being_written_and_running_while_the_model_goes_on(program):
+    written, talking = Gate(), Gate()
+    waits = '["sh", "-c", "echo started; until [ -e go ]; do sleep 0.01; done"]}'
+    program.serve(
+        [Call("RunCommand", '{"argv": '), written, Arguments(waits), "Still **talking**", talking, " here."],
+        ["Done.", Tokens(input=1_000_000, output=0)],
+    )
+    terminal = program.open("agent", "--yes", "-m", "gpt4o", "Go", columns=60)
+    terminal.see("RunCommand  writing")
+    written.open()
+    terminal.see("Still talking")
+    terminal.see("\n  started")
+    assert re.search(r"RunCommand sh -c .*… +running \d", terminal.text)
+    (program.folder / "go").touch()
+    terminal.see("✓ RunCommand")
+    talking.open()
+    assert terminal.exit_code() == 0
+    assert "running" not in terminal.text
+    assert terminal.text.count("Still talking") == 1
+    assert re.search(r"Done.\n\n2 steps · 1,000,010 tokens in, 5 out · \$2.50 · [\d.]+s$", terminal.text)
+    assert termios.tcgetattr(terminal.descriptor)[3] & termios.ECHO
+
+
+def test_each_diff_is_of_the_file_as_the_earlier_calls_left_it(program):
+    file = program.folder / "a.txt"
+    edit = {"file_path": "a.txt", "search": "one", "replace": "two"}
+    server = program.serve(
+        [
+            Call("WriteFile", {"file_path": "a.txt", "content": "one\n"}),
+            Call("EditFile", edit),
+            Call("EditFile", edit | {"search": "absent from the file"}),
+            Call("EditFile", edit | {"replace": "three"}),
+        ],
+        "Done.",
+    )
+    terminal = program.open("agent", "Go")
+    terminal.see("+one")
+    assert not file.exists()
+    terminal.reply("Allow?", "y" + ENTER)
+    terminal.see("  -one\n  +two")
+    terminal.reply("Allow?", "no, count higher" + ENTER)
+    terminal.see("  -one\n  +three")
+    terminal.reply("Allow?", "Yes" + ENTER)
+    assert terminal.exit_code() == 0
+    assert file.read_text() == "three\n"
+    _, denied, failed, _ = server.requests[1].results
+    assert "denied this call: count higher" in denied
+    assert "not found" in failed
+    assert "denied" not in failed
+
+
+def test_always_covers_one_program_for_one_chat(program):
+    def touch(name):
+        return Call("RunCommand", {"argv": ["touch", name]})
+
+    remove = Call("RunCommand", {"argv": ["rm", "a"]})
+    program.serve(touch("a"), "First.", [touch("b"), remove], "Second.", touch("c"), "Third.")
+    terminal = program.open("agent")
+    terminal.reply(">", "One" + ENTER)
+    terminal.see('argv: ["touch", "a"]')
+    terminal.reply("Allow?", "a" + ENTER)
+    terminal.see("First.")
+    terminal.reply(">", "Two" + ENTER)
+    terminal.see('argv: ["rm", "a"]')
+    terminal.reply("Allow?", "n" + ENTER)
+    terminal.see("Second.")
+    terminal.reply(">", "/new" + ENTER + "Three" + ENTER)
+    terminal.see('argv: ["touch", "c"]')
+    terminal.reply("Allow?", CTRL_C)
+    terminal.see("Interrupted")
+    terminal.reply(">", CTRL_D)
+    assert terminal.exit_code() == 0
+    assert sorted(file.name for file in program.folder.iterdir()) == ["a", "b"]
+    assert "Two" not in program.server.requests[-1].text
+
+
+def test_keys_typed_before_a_request_do_not_approve_it(program):
+    gate = Gate()
+    program.serve(["Thinking.", gate, Call("RunCommand", {"argv": ["touch", "made"]})], "Done.")
+    terminal = program.open("agent", "Go")
+    terminal.see("Thinking.")
+    terminal.type("y" + ENTER)
+    gate.open()
+    terminal.reply("Allow?", ENTER)
+    terminal.see("Type y, n or a.")
+    terminal.type("n" + ENTER)
+    assert terminal.exit_code() == 0
+    assert not (program.folder / "made").exists()
+
+
+def test_a_question_is_asked_on_the_terminal_while_the_answer_goes_to_a_pipe(program):
+    server = program.serve(Call("AskUser", {"question": "Which colour?"}), "**Blue** it is.")
+    terminal = program.open("agent", "Paint it", stdout=subprocess.PIPE)
+    terminal.see("Which colour?")
+    terminal.reply("Answer:", "blue" + ENTER)
+    assert terminal.exit_code() == 0
+    assert server.requests[1].results == ["blue"]
+    assert terminal.process.stdout.read() == b"**Blue** it is.\n"
+
+
+def test_ctrl_c_kills_the_command_and_keeps_the_chat(program):
+    argv, started = program.sleeper()
+    server = program.serve(Call("RunCommand", {"argv": argv}), HttpError(400), "Still here.")
+    terminal = program.open("agent", "--yes")
+    terminal.reply(">", "Sleep" + ENTER)
+    terminal.see("running")
+    pid = started()
+    terminal.type(CTRL_C)
+    terminal.see("Interrupted")
+    assert not is_running(pid)
+    terminal.reply(">", "Fail" + ENTER)
+    terminal.see("Scripted 400")
+    terminal.reply(">", "abandoned" + CTRL_C + "Are you there?" + ENTER)
+    terminal.see("Still here.")
+    terminal.reply(">", CTRL_D)
+    assert terminal.exit_code() == 0
+    assert "Sleep" in server.requests[2].text
+    assert "stopped" in server.requests[2].results[0]
+    assert "abandoned" not in server.requests[2].text
+
+
+def test_the_chat_has_paste_commands_history_and_can_be_continued(program):
+    server = program.serve("First answer.", "Second answer.")
+    terminal = program.open("agent")
+    terminal.reply(">", "/modle" + ENTER)
+    terminal.see("Did you mean '/model'?")
+    terminal.reply(">", "/model hiaku" + ENTER)
+    terminal.see("Did you mean 'haiku'?")
+    terminal.reply(">", "/model gpt4o" + ENTER)
+    terminal.see("The model is openai:gpt-4o.")
+    terminal.reply(">", "\x1b[200~/etc/hosts has\rtwo lines\x1b[201~" + ENTER)
+    terminal.see("First answer.")
+    terminal.reply(">", "/cost" + ENTER + CTRL_D)
+    assert terminal.exit_code() == 0
+    assert terminal.text.count("1 step · 10 tokens in, 5 out") == 2
+    assert server.requests[0].body["model"] == "gpt-4o"
+    assert server.requests[0].turns[-1]["content"] == "/etc/hosts has\ntwo lines"
+
+    terminal = program.open("agent", "--continue")
+    terminal.see("Continuing after 2 messages: First answer.")
+    terminal.reply(">", UP + UP)
+    terminal.see("two lines")
+    terminal.type(ENTER)
+    terminal.see("Second answer.")
+    assert server.requests[1].text.count("two lines") == 2
+    assert (program.data / "messages").stat().st_mode & 0o077 == 0
+
+
+def test_escapes_and_markup_are_shown_as_text_and_no_color_holds(program):
+    odd = "[red]x[/red]\x1b[2J\x9b\u202e"
+    shown = r"[red]x[/red]\x1b[2J\x9b\u202e"
+    (program.folder / "odd.txt").write_text(odd)
+    program.serve(
+        [
+            Thinking(f"thought {odd}"),
+            f"said {odd} <b>tag</b> &#x202e;",
+            Call("ReadFile", {"file_path": "odd.txt"}),
+            Call("WriteFile", {"file_path": "new.txt", "content": f"{odd}\rhidden\n"}),
+            Call("RunCommand", {"argv": ["echo", odd, "z" * 100]}),
+        ],
+        HttpError(400, {"error": {"message": odd}}),
+    )
+    program.env["NO_COLOR"] = "1"
+    terminal = program.open("agent", "--verbose", "Go", columns=40)
+    terminal.see(f"+{shown}")
+    terminal.reply("Allow?", "n" + ENTER)
+    terminal.see("? RunCommand")
+    terminal.reply("Allow?", "n" + ENTER)
+    assert terminal.exit_code() == 1
+    for expected in (f"thought {shown}", f"said {shown}", "<b>tag</b>", "&#x202e;", f"\n  {shown}"):
+        assert expected in terminal.text
+    assert r'["echo", "[red]x[/red]\u001b[2J\x9b\u202e", "' + "z" * 100 in terminal.text.replace("\n↪ ", "")
+    assert not re.search("\x1b\\[2J|\x9b|\u202e", terminal.raw.decode())
+    assert not re.search(rb"\x1b\[(\d+;)*[349][0-8](;\d+)*m", terminal.raw)
+
+
+def test_a_retry_takes_back_the_unfinished_text(program):
+    seen = Gate()
+    program.serve(["A false start", seen, Drop()], "The answer.")
+    terminal = program.open("complete", "Go")
+    terminal.see("A false start")
+    seen.open()
+    assert terminal.exit_code() == 0
+    assert "false start" not in terminal.text
+    assert "Trying again" in terminal.text.replace("\n", " ")
+    assert "The answer." in terminal.text
+
+
+def test_an_answer_taller_than_the_window_is_shown_once(program):
+    gates = [Gate() for _ in range(4)]
+    parts = [[*(f"line_{10 * n + i} = 0\n" for i in range(10)), gate] for n, gate in enumerate(gates)]
+    program.serve(["```python\n", *(item for part in parts for item in part), "```\nThe end."])
+    terminal = program.open("complete", "Go", rows=8)
+    for n, gate in enumerate(gates):
+        terminal.see(f"line_{10 * n + 9} =")
+        gate.open()
+    assert terminal.exit_code() == 0
+    assert terminal.text.startswith("".join(f"line_{n} = 0\n" for n in range(40)) + "\nThe end.")
