@@ -43,6 +43,10 @@ async def wait(text: str) -> str:
 
 runner = asyncio.Runner()
 
+# Until a process has freed a large block, glibc maps fresh pages for each of asyncio's reads. Only the
+# floor's process is small enough for that, and it would make the floor look slower than it is.
+bytearray(1 << 20)
+
 
 def perform(trial, *arguments, **options):
     """One event loop serves all the trials of a process, so connections are kept as in a real program."""
