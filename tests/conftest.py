@@ -10,8 +10,11 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def no_provider_settings(monkeypatch):
-    """No test may find a developer's own keys, hosts or default model."""
+def no_provider_settings(monkeypatch, request):
+    """No test may find a developer's own keys, hosts or default model. Only downloads use their proxy."""
+    endings = ("_API_KEY", "_AUTH_TOKEN", "_BASE_URL", "HF_TOKEN", "MIDSTREAM_MODEL")
+    if not request.node.get_closest_marker("real"):
+        endings += ("_PROXY",)
     for name in list(os.environ):
-        if name.endswith(("_API_KEY", "_AUTH_TOKEN", "_BASE_URL")) or name == "MIDSTREAM_MODEL":
+        if name.upper().endswith(endings):
             monkeypatch.delenv(name)
