@@ -1,7 +1,8 @@
 """What early start saves, against a pretend provider on loopback. It needs no key and no model.
 
-A reply has four calls. Each takes 0.5 s to write, and they take 2, 1.5, 1 and 0.5 s to run. Then the
-answer takes 0.5 s. Started early, all four end at 2.5 s; held back, at 4 s.
+A reply streams for 2 s, and opens each half second with a call. The four calls take 2, 1.5, 1 and 0.5 s to
+run, and then the answer takes 0.5 s. Started early, they end with the reply and the run takes 2.5 s. Held
+back, it takes 4.5 s.
 """
 
 import asyncio
@@ -31,10 +32,9 @@ async def provider(request: web.Request) -> web.StreamResponse:
 
     if messages[-1]["role"] == "user":
         for index, seconds in enumerate([2, 1.5, 1, 0.5]):
-            function = {"name": "work", "arguments": '{"seconds": '}
+            function = {"name": "work", "arguments": json.dumps({"seconds": seconds})}
             await send({"tool_calls": [{"index": index, "id": f"call_{index}", "function": function}]})
             await asyncio.sleep(0.5)
-            await send({"tool_calls": [{"index": index, "function": {"arguments": f"{seconds}}}"}}]})
         await send({}, "tool_calls")
     else:
         await asyncio.sleep(0.5)
