@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import os
+import threading
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -25,8 +28,26 @@ async def serve_stdio(
 ) -> None:
     """Serve gadgets on standard input and output, until the input ends. What they print goes to stderr."""
     server = _Tools(gadgets, deps).server(name)
-    async with stdio_server() as (incoming, outgoing):
+    async with stdio_server(_input_lines()) as (incoming, outgoing):  # type: ignore[arg-type]
         await server.run(incoming, outgoing, server.create_initialization_options())
+
+
+async def _input_lines() -> AsyncIterator[str]:
+    """Read on a daemon thread. With the SDK's reader, a signal would wait for the input to end."""
+    loop, lines, wire = asyncio.get_running_loop(), asyncio.Queue[str](), os.dup(0)
+    with Path(os.devnull).open("rb") as nothing:  # so that a gadget cannot read the client's messages
+        os.dup2(nothing.fileno(), 0)
+
+    def read() -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            with suppress(OSError), os.fdopen(wire, encoding="utf-8", errors="replace") as stream:
+                for line in stream:
+                    loop.call_soon_threadsafe(lines.put_nowait, line)
+            loop.call_soon_threadsafe(lines.put_nowait, "")
+
+    threading.Thread(target=read, name="midstream-mcp-input", daemon=True).start()
+    while line := await lines.get():
+        yield line
 
 
 def http_app(
