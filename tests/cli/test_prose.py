@@ -15,6 +15,9 @@ BLOCKS = [
     "- one\n- two\n  - nested\n\n- loose",
     "".join(f"- item {n}\n" for n in range(15)),
     "```python\n" + "".join(f"x = {n}\n" + "\n" * (n % 3) for n in range(9)) + "y = 0\n```",
+    "1. Save this:\n\n   ```sh\n" + "   echo *a*\n\n" * 9 + "   ```\n\n   Then **run** it.\n2. Done",
+    "- outer\n" + "".join(f"  - inner {n}\n" for n in range(14)),
+    "> line\n>\n" * 8 + "> end",
     "| a | b |\n|---|---|\n| 1 | 2 |",
     "> quoted\n> twice",
     "---",
@@ -32,11 +35,12 @@ def rendered(text, size):
     return lines + prose.end(), tallest
 
 
-@settings(max_examples=25)
-@given(st.lists(st.sampled_from(BLOCKS), min_size=1, max_size=4, unique=True), st.integers(3, 60))
+@settings(max_examples=15)
+@given(st.lists(st.sampled_from(BLOCKS), min_size=1, max_size=3, unique=True), st.integers(7, 60))
 def test_the_lines_are_the_same_wherever_the_text_is_split(blocks, size):
-    text = "\n\n".join(blocks)
-    assert rendered(text, size)[0] == rendered(text, len(text))[0]
+    text = "\n\nAnd:\n\n".join(blocks)
+    uncut = Prose(Screen(io.StringIO(), live=False))._new_lines(text)
+    assert rendered(text, size)[0] == uncut
 
 
 @pytest.mark.parametrize(

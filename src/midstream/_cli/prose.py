@@ -1,7 +1,9 @@
 """Markdown that arrives in pieces. What is finished is rendered once, and only a short tail is redrawn."""
 
+import re
 from collections.abc import Iterator, Sequence
-from typing import ClassVar
+from itertools import pairwise
+from typing import ClassVar, NamedTuple
 
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
@@ -19,9 +21,13 @@ _PARSER = (
     .enable(["table", "strikethrough"])
     .disable(["entity", "image", "reference"])
 )
+_FENCE = re.compile(r"[\s>]*(```|~~~)")
 _TAIL_LINES = 12
 _TAIL_CHARACTERS = 1_500
-_TABLE_CHARACTERS = 8_000  # a table that is cut gets a second head, so it may grow further
+# These cuts show, so they are put off: a table gets a second head, and a line a break.
+_TABLE_ROWS = 60
+_TABLE_CHARACTERS = 8_000
+_LINE_CHARACTERS = 4_000
 
 
 class _Heading(Heading):
@@ -54,9 +60,9 @@ class _Markdown(Markdown):
         "code_block": _Code,
     }
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, tokens: list[Token]) -> None:
         super().__init__("", hyperlinks=False)
-        self.parsed = _PARSER.parse(source)
+        self.parsed = tokens
         for token in self.parsed:
             for child in token.children or ():
                 if child.type == "softbreak":  # a model that breaks a line means it
@@ -73,7 +79,7 @@ class Prose:
         self._pieces: list[str] = []
         self._tail = ""
         self._lines: list[str] = []
-        self._continues = False  # whether the tail is the rest of a block that was cut
+        self._repeated: int | None = None  # if the tail is the rest of a block: how many lines are not new
 
     def add(self, text: str) -> None:
         self._pieces.append(visible(text.replace("\r", "")))
@@ -85,10 +91,10 @@ class Prose:
             self._tail += "".join(self._pieces)
             self._pieces.clear()
             while cut := _cut(self._tail):
-                done, self._tail, within_block = cut
-                finished += self._render(done)
-                self._continues = within_block
-            self._lines = self._render(self._tail)
+                finished += self._new_lines(cut.done)
+                self._tail = (cut.context or "") + cut.rest
+                self._repeated = None if cut.context is None else len(self._render(cut.context))
+            self._lines = self._new_lines(self._tail)
         return finished, self._lines
 
     def end(self) -> list[str]:
@@ -98,41 +104,66 @@ class Prose:
         return finished + tail
 
     def drop(self) -> None:
-        self._pieces, self._tail, self._lines, self._continues = [], "", [], False
+        self._pieces, self._tail, self._lines, self._repeated = [], "", [], None
+
+    def _new_lines(self, source: str) -> list[str]:
+        """An empty line goes before a block."""
+        lines = self._render(source)
+        if self._repeated is not None:
+            return lines[self._repeated :]
+        return ["", *lines] if lines else []
 
     def _render(self, source: str) -> list[str]:
-        """A block's lines. An empty one goes before them, unless they go on from the last."""
-        lines = self._screen.lines(_Markdown(source))
-        text = "\n".join(lines).rstrip("\n")
-        # Where code was cut, an empty line is part of it.
-        if not (self._continues and source.lstrip(" ").startswith(("```", "~~~"))):
-            text = text.lstrip("\n")
-        return (text if self._continues else f"\n{text}").split("\n") if text else []
+        """Block by block, so that the gap between two is the same whether or not they came together."""
+        tokens = _PARSER.parse(source)
+        edges = [n for n, token in enumerate(tokens) if token.level == 0 and token.nesting >= 0]
+        blocks = (_Markdown(tokens[start:end]) for start, end in pairwise([*edges, None]))
+        text = "\n\n".join(filter(None, ("\n".join(self._screen.lines(b)).strip("\n") for b in blocks)))
+        return text.split("\n") if text else []
 
 
-def _cut(source: str) -> tuple[str, str, bool] | None:
-    """Split off a start that more text cannot change, and say whether the cut is within a block."""
-    lines = source.split("\n")
+class _Cut(NamedTuple):
+    done: str
+    rest: str
+    # Within a block: lines of `done` that must go before `rest`, for it to be read as it would have been.
+    context: str | None = None
+
+
+def _cut(source: str) -> _Cut | None:
+    """Split off a start that more text cannot change."""
     # The last line is still being written: "1" may yet become an item of the list above it.
-    tokens = _PARSER.parse("\n".join(lines[:-1]))
+    *lines, last = re.split(r"(?<=\n)", source)
+    tokens = _PARSER.parse("".join(lines))
+
+    def at(number: int, context: str | None = None, head: str = "") -> _Cut:
+        return _Cut("".join(lines[:number]), "".join([head, *lines[number:], last]), context)
+
     if len(blocks := _starts(tokens, level=0)) > 1:
-        return "\n".join([*lines[: blocks[-1]], ""]), "\n".join(lines[blocks[-1] :]), False
-    kind, top = (tokens[0].type, blocks[0]) if tokens else ("", 0)
-    if kind == "table_open":
-        if len(source) > _TABLE_CHARACTERS and len(lines) > top + 4:
-            return "\n".join(lines[:-2]), "\n".join([*lines[top : top + 2], *lines[-2:]]), True
-    elif len(lines) <= _TAIL_LINES and len(source) <= _TAIL_CHARACTERS:
+        return at(blocks[-1])
+    if len(lines) <= _TAIL_LINES and len(source) <= _TAIL_CHARACTERS:
         return None
-    elif kind.endswith("list_open") and len(items := _starts(tokens, level=1)) > 1:
-        return "\n".join(lines[: items[-1]]), "\n".join(lines[items[-1] :]), True
-    elif kind == "fence" and (kept := top + tokens[0].content.rstrip("\n").count("\n") + 1) > top + 1:
-        return "\n".join([*lines[:kept], ""]), "\n".join([lines[top], *lines[kept:]]), True
-    if len(source) <= _TABLE_CHARACTERS:
+    if tokens and tokens[0].type.endswith("list_open") and len(items := _starts(tokens, level=1)) > 1:
+        return at(items[-1], "")
+    worded = [n for n, line in enumerate(lines[:-1]) if re.search(r"\w", line) and not _FENCE.match(line)]
+    anchor = max(worded, default=0)
+    around = [(token.type, token.map[0]) for token in tokens if token.map and anchor in range(*token.map)]
+    if (top := dict(around).get("table_open")) is not None:
+        if anchor > top + 2 and (len(lines) > _TABLE_ROWS or len(source) > _TABLE_CHARACTERS):
+            return at(anchor, "", head="".join(lines[top : top + 2]))
+    elif worded:
+        kept = sorted({anchor, *(start for kind, start in around if kind in ("list_item_open", "fence"))})
+        if len(kept) <= anchor:
+            return at(anchor + 1, "".join(lines[number] for number in kept))
+    if len(source) <= (_LINE_CHARACTERS if top is None else 2 * _TABLE_CHARACTERS):
         return None
-    # One huge paragraph, item or line: cut at a late break, at some cost to its formatting.
     start = len(source) - _TAIL_CHARACTERS
-    at = source.rfind("\n", start) + 1 or source.rfind(" ", start) + 1 or start
-    return source[:at], (f"{lines[top][:80]}\n" if kind == "fence" else "") + source[at:], True
+    end = source.rfind("\n", start) + 1 or source.rfind(" ", start) + 1 or start
+    is_code = tokens and tokens[0].type == "fence" and _is_open(source[:end])
+    return _Cut(source[:end], (f"{lines[blocks[0]][:80].rstrip()}\n" if is_code else "") + source[end:], "")
+
+
+def _is_open(code: str) -> bool:
+    return _PARSER.parse(f"{code}\n\ntext")[-1].type == "fence"
 
 
 def _starts(tokens: Sequence[Token], *, level: int) -> list[int]:

@@ -108,7 +108,8 @@ def _read_config(path: Path) -> dict[str, Any]:
     try:
         values = _checked(tomllib.loads(text), _KEYS)
         Settings(**values).agent()
-        values["mcp"] = [_server_of_table(*entry, path.parent) for entry in values.get("mcp", {}).items()]
+        tables = values.get("mcp", {})
+        values["mcp"] = [_server_of_table(name, tables[name], path.parent) for name in tables]
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
     except UsageError as error:

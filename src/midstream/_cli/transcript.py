@@ -73,7 +73,7 @@ class Transcript(Hook):
             return nullcontext(self._on_reply)
         if isinstance(work, GadgetCall) and work.invocation_id in self._calls:
             self._calls[work.invocation_id].started = time.monotonic()
-        return nullcontext()
+        return nullcontext(None)
 
     def _on_reply(self, reply: Step) -> None:
         if reply.finish_reason != "interrupted":
