@@ -171,6 +171,39 @@ async def test_headers_are_sent_and_a_refusal_shows_no_secret():
     assert "hidden" not in str(refusal.value)
 
 
+async def test_a_url_that_takes_no_post_is_explained_and_env_is_not_ignored():
+    async with hosted(PlainTextResponse("No.", 405), lifespan="off") as root:
+        for options, words in [({}, "405. Give its streamable HTTP"), ({"env": {"A": "b"}}, "env is only")]:
+            with pytest.raises(MidstreamError, match=words):
+                async with connect(f"{root}/sse", **options):
+                    pass
+
+
+async def test_a_call_that_outlives_the_block_gets_an_outcome(url):
+    async with connect(url) as gadgets:
+        events = aiter(run := calling(gadgets, "wait"))
+        while (await anext(events)).type != "gadget_progress":
+            pass
+    result = await run
+    assert (result.text, result.gadget_results[0].status) == ("Done.", "error")
+
+
+@pytest.mark.real
+def test_a_banner_from_the_server_shows_no_traceback():
+    program = """
+import asyncio, sys
+from midstream.integrations.mcp import connect
+
+async def main():
+    async with connect(["sh", "-c", 'echo Starting up; exec "$@"', "sh", *sys.argv[1:]]) as gadgets:
+        print(len(gadgets))
+
+asyncio.run(main())
+"""
+    done = subprocess.run([sys.executable, "-c", program, *COMMAND], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == (f"{len(TOOLS)}\n", "")
+
+
 async def test_a_listing_that_never_ends_is_refused():
     async with hosted(make_server(endless=True).streamable_http_app()) as root:
         with pytest.raises(MidstreamError, match="in a circle"):
@@ -184,6 +217,7 @@ async def test_a_listing_that_never_ends_is_refused():
         ("python server.py", {}, UsageError, "command as a list"),
         ([], {}, UsageError, "list of strings"),
         (["x"], {"env": {"PORT": 1}}, UsageError, "strings to strings"),
+        (["x"], {"headers": {"Key": "a"}}, UsageError, "headers only for a URL"),
         (["x"], {"timeout": 0}, UsageError, "above 0"),
         (["./no-such-program"], {}, MidstreamError, "no-such-program.*No such file"),
         ([sys.executable, "-c", "raise SystemExit('Set TOKEN.')"], {}, MidstreamError, "Set TOKEN"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 import re
 import signal
@@ -17,12 +18,16 @@ import anyio
 import httpx2
 from mcp import Client, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.dispatcher import ProgressFnT
 
 from midstream import Gadget, GadgetError, MidstreamError, UsageError
-from midstream.integrations.mcp._tools import Progress, as_gadgets
+from midstream.integrations.mcp._tools import as_gadgets
 
 _MAX_EVENT_BYTES = 64_000_000
 _STDERR_BYTES_SHOWN = 1_000
+
+# The SDK logs a traceback for each stray line that a server prints. With no handler, Python would show it.
+logging.getLogger("mcp.client").addHandler(logging.NullHandler())
 
 
 @asynccontextmanager
@@ -45,6 +50,8 @@ async def connect(
     """
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise UsageError(f"timeout must be seconds above 0; got {timeout!r}.")
+    if env if isinstance(server, str) else headers:
+        raise UsageError("env is only for an MCP server that is a command, and headers only for a URL.")
     with tempfile.TemporaryFile("a+b") as stderr:
         if isinstance(server, str):
             label, transport = _url_label(server), _over_http(server, _checked_headers(headers or {}))
@@ -80,7 +87,7 @@ class _Connection:
         self._scope = anyio.CancelScope()
         threading.Thread(target=self._run, args=(timeout,), name="midstream-mcp", daemon=True).start()
 
-    async def call(self, name: str, arguments: dict[str, Any], progress: Progress) -> types.CallToolResult:
+    async def call(self, name: str, arguments: dict[str, Any], progress: ProgressFnT) -> types.CallToolResult:
         if self._closing or self._ended.done():
             raise GadgetError("Not run: the connection to the MCP server is closed.")
         calling = self._client.call_tool(name, arguments, progress_callback=progress)
@@ -207,6 +214,8 @@ async def _explain_refusal(response: httpx2.Response) -> None:
         raise httpx2.RequestError(
             f"it answered HTTP {response.status_code}. Check the credentials in headers"
         )
+    if response.status_code == 405 and response.request.method == "POST":
+        raise httpx2.RequestError("it answered HTTP 405. Give its streamable HTTP endpoint, often /mcp")
 
 
 def _cause(error: BaseException) -> str:

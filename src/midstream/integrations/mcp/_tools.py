@@ -13,8 +13,7 @@ from mcp.shared.dispatcher import ProgressFnT
 
 from midstream import Gadget, GadgetContext, GadgetError, UsageError
 
-Progress: TypeAlias = ProgressFnT
-Caller: TypeAlias = Callable[[str, dict[str, Any], Progress], Awaitable[types.CallToolResult]]
+Caller: TypeAlias = Callable[[str, dict[str, Any], ProgressFnT], Awaitable[types.CallToolResult]]
 
 _LONGEST_NAME = 64
 
@@ -62,9 +61,7 @@ def _as_gadget(tool: types.Tool, call: Caller) -> Gadget:
     description = tool.description or tool.title or ""
     try:
         return Gadget(execute=execute, description=description, schema=tool.input_schema, exclusive=writes)
-    except (
-        UsageError
-    ):  # a schema that we cannot check can still be read by a model, and the server checks too
+    except UsageError:  # a model can still read a schema that we cannot check, and the server checks too
         description += f"\n\nIts parameters: {json.dumps(tool.input_schema)}"
         return Gadget(execute=execute, description=description, schema={}, exclusive=writes)
 
