@@ -93,6 +93,13 @@ EDITS = {
         "\t  a\n\t    b\n\t      c\n",
         "indentation",
     ),
+    "tabs to indent and spaces to align": (
+        "\tf(a,\n\t      b);\n\tg();\n",
+        "    f(a,\n          b);\n    g();",
+        "    f(a,\n          c,\n          b);\n    if (d)\n        g();",
+        "\tf(a,\n\t      c,\n\t      b);\n\tif (d)\n\t\tg();\n",
+        "indentation",
+    ),
     "a blank line left out": ("a\n\nb\nc\n", "a\nb\nc", "a\nb\nd", "a\n\nb\nd\n", "whitespace"),
     "line numbers": ("a\n  b\n", "1: a\n2:   b", "1: a\n2:   b\n3:   c", "a\n  b\n  c\n", "whitespace"),
     "curly quotes stay": ("\u201ca\u201d 1\n", '"a" 1', '"a" 2', "\u201ca\u201d 2\n", "fuzzy"),
@@ -146,6 +153,7 @@ REFUSALS = {
         ")\nreturn 0;",
         "beside",
     ),
+    "one margin for two": ("\ta\n    b\n", "    a\n    b", "    a\n    x\n    b", "how to indent"),
     "either side of a blank line": ("a\n\nb\n", "a\nb", "a\nx\nb", "where the new lines"),
 }
 
@@ -178,6 +186,12 @@ async def test_a_miss_quotes_the_nearest_passage_alone(edit):
     filler = "".join(f"x{n} = {n}\n" for n in range(500))
     result, _ = await edit(filler + PROSE + filler, "A kettle needs some time to boil!", "Wait.")
     assert result.error.endswith("lines 501-501:\n501: The kettle takes four minutes to boil.")
+
+
+async def test_a_long_line_is_shown_cut_and_says_so(edit):
+    line = "x" * 999 + " = 1"
+    assert (await edit(line, "= 1", "= 2"))[0].result.count("x[704 more characters]\n") == 2
+    assert (await edit(line, "y = 7", "y = 2"))[0].error.endswith("x[703 more characters]")
 
 
 async def test_replace_all_takes_exact_matches_only(edit):

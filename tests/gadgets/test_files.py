@@ -1,7 +1,9 @@
 import asyncio
 import errno
 import os
+import stat
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -34,8 +36,8 @@ async def test_a_range_of_lines(workspace, root, lines, expected):
     assert (result.result or result.error) == expected
 
 
-@pytest.mark.parametrize("text", ["\x1b[31mx\x1b[0m\n" * 9, "x\n\f\n"])
-async def test_colour_codes_and_form_feeds_are_plain_text(workspace, root, text):
+@pytest.mark.parametrize("text", ["\x1b[31mx\x1b[0m\n" * 9, "x\n\f\n", "x\v", "N\bN\a\n", "x\n\x1a"])
+async def test_the_control_characters_of_logs_and_old_files_are_plain_text(workspace, root, text):
     (root / "f").write_text(text + "end")
     await workspace.edit_file("f", "end", "é")
     assert workspace.read_file("f") == (root / "f").read_text("utf-8") == text + "é"
@@ -72,6 +74,28 @@ async def test_what_is_not_text_is_refused(workspace, root, make, message):
     )
 
 
+async def test_a_device_is_refused(workspace, root):
+    try:
+        os.mknod(root / "f", stat.S_IFCHR | 0o600, Path(os.devnull).stat().st_rdev)
+    except PermissionError:
+        pytest.skip("only a privileged user can make a device")
+    assert "device" in (await workspace.read_file.invoke({"file_path": "f"})).error
+
+
+async def test_a_file_over_the_limit_is_not_edited(workspace, root):
+    (root / "f").write_bytes(b"a" + b"\n" * 20_000_000)
+    result = await workspace.edit_file.invoke({"file_path": "f", "search": "a", "replace": "b"})
+    assert "limit of 20 MB" in result.error
+
+
+async def test_a_read_only_file_is_not_replaced(workspace, root, monkeypatch):
+    (root / "f").write_text("old")
+    # A privileged user may write any file, whatever its mode.
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)
+    assert "read-only" in (await workspace.write_file.invoke({"file_path": "f", "content": "new"})).error
+    assert (root / "f").read_text() == "old"
+
+
 @pytest.mark.parametrize("content", ["", "é\r\nno final newline"])
 async def test_a_write_makes_folders_and_is_exact(workspace, root, content):
     await workspace.write_file("a/b/c.txt", content)
@@ -89,8 +113,10 @@ async def test_modes_and_links_stay(workspace, root):
     assert ((root / "run").read_text(), (root / "run").stat().st_mode & 0o777) == ("newer", 0o751)
 
 
-@pytest.mark.parametrize("path", ["folder", "pipe", "new/", "file/below"])
-async def test_a_write_replaces_only_regular_files(workspace, root, path):
+@pytest.mark.parametrize(
+    "path", ["folder", "pipe", "new/", "file/below", f"new/{'long' * 99}/f"], ids="{:.12}".format
+)
+async def test_a_write_that_cannot_be_made_leaves_nothing(workspace, root, path):
     (root / "folder").mkdir()
     (root / "file").touch()
     os.mkfifo(root / "pipe")

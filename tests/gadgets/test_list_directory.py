@@ -24,10 +24,17 @@ def test_entries_are_sorted_with_size_and_age(workspace, root):
     assert names(workspace.list_directory("b")) == ["c/", "c/d"]
 
 
-@pytest.mark.parametrize("parameters", [{"maxDepth": 0}, {"maxDepth": 11}, {"directoryPath": "f"}])
-async def test_bad_parameters(workspace, root, parameters):
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ({"maxDepth": 0}, "max_depth"),
+        ({"maxDepth": 11}, "max_depth"),
+        ({"directoryPath": "f"}, "a folder is needed"),
+    ],
+)
+async def test_bad_parameters(workspace, root, parameters, message):
     make(root, "f")
-    assert (await workspace.list_directory.invoke(parameters)).status == "error"
+    assert message in (await workspace.list_directory.invoke(parameters)).error
 
 
 def test_gitignore_files_are_honoured_at_every_level(workspace, root):

@@ -42,12 +42,25 @@ async def test_what_cannot_start(run):
     assert "argv" in (await run()).error
 
 
-async def test_no_input_no_pager_and_no_keys(run, monkeypatch):
+@pytest.fixture
+def typed_input():
+    """Give this process something to read: under pytest its standard input is empty anyway."""
+    saved, (reading, writing) = os.dup(0), os.pipe()
+    os.write(writing, b"typed")
+    os.close(writing)
+    os.dup2(reading, 0)
+    yield
+    os.dup2(saved, 0)
+    os.close(saved)
+    os.close(reading)
+
+
+async def test_no_input_no_pager_and_no_keys(run, monkeypatch, typed_input):
     monkeypatch.setenv("OPENAI_API_KEY", "secret")
     monkeypatch.setenv("PAGER", "less")
     monkeypatch.setenv("KEPT", "yes")
     result = await run("sh", "-c", 'cat; echo "[$OPENAI_API_KEY] $PAGER $KEPT"')
-    assert result.result.endswith("\n[] cat yes\n")
+    assert result.result == "Exit status 0.\n[] cat yes\n"
 
 
 async def test_200_megabytes_of_output_take_no_memory(run):

@@ -43,8 +43,10 @@ def outside(root):
 @pytest.mark.parametrize("path", ESCAPES)
 async def test_nothing_outside_is_read_listed_or_made(workspace, root, outside, monkeypatch, path):
     path = path.format(outside=outside)
+    link = root.with_name("link")
+    link.symlink_to(root)
     before = sorted(root.parent.rglob("*"))
-    for gadget in workspace:
+    for gadget in (*workspace, *Workspace(link)):
         result = await gadget.invoke(CALLS[gadget.name](path))
         assert "outside the working directory" in result.error or "not a valid path" in result.error
     assert sorted(root.parent.rglob("*")) == before

@@ -40,8 +40,9 @@ async def write(path: Path, data: bytes, previous: os.stat_result | None) -> Non
         temporary.replace(path)
     except BaseException:
         with suppress(OSError):
-            temporary.unlink(missing_ok=True)
-            for folder in new_folders:
+            temporary.unlink()
+        for folder in new_folders:
+            with suppress(OSError):
                 folder.rmdir()
         raise
 

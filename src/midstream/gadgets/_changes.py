@@ -10,7 +10,6 @@ from midstream.gadgets._sandbox import confine, explained
 from midstream.gadgets._text import codec_of, read_bytes
 
 _MOST_DIFF_LINES = 40
-_LONGEST_DIFF_LINE = 300
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ def plan_write(root: Path, file_path: str, content: str) -> Change:
 
 
 def plan_edit(root: Path, file_path: str, search: str, replace: str, replace_all: bool = False) -> Change:
-    from midstream.gadgets._edit.diff import hunks
+    from midstream.gadgets._edit.diff import clip, hunks
     from midstream.gadgets._edit.layers import edit
 
     path = confine(root, file_path)
@@ -51,7 +50,7 @@ def plan_edit(root: Path, file_path: str, search: str, replace: str, replace_all
         raise GadgetError(f"{file_path} is unchanged. {refusal}") from None
 
     diff = hunks(old, new, context=1)
-    shown = [line[:_LONGEST_DIFF_LINE] for line in diff[:_MOST_DIFF_LINES]]
+    shown = [clip(line) for line in diff[:_MOST_DIFF_LINES]]
     if len(diff) > len(shown):
         shown.append(f"[{len(diff) - len(shown)} more lines of diff]")
     mark = text[: len(text) - len(old)]

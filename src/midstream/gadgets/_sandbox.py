@@ -44,5 +44,9 @@ def explained(action: str, path: str) -> Iterator[None]:
         raise GadgetError(
             f"Cannot {action} {path!r}: it does not exist. List its folder to see what does."
         ) from None
+    except NotADirectoryError:
+        raise GadgetError(
+            f"Cannot {action} {path!r}: it has a file where a folder is needed. Check the path."
+        ) from None
     except OSError as error:
         raise GadgetError(f"Cannot {action} {path!r}: {error.strerror or error}.") from None

@@ -17,8 +17,8 @@ _ENCODINGS = (
     "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252 iso8859-1 "
     "cp932 euc_jis_2004 gb18030 big5hkscs cp949"
 )
-# chardet takes colour codes for binary data, and a form feed for a sign that ASCII text is not UTF-8.
-_TEXT_CONTROLS = bytes.maketrans(b"\x1b\f", b"  ")
+# Logs, manual pages and DOS files hold these, but chardet takes them for binary data, or at least not UTF-8.
+_TEXT_CONTROLS = bytes.maketrans(b"\a\b\v\f\x1a\x1b", b" " * 6)
 
 
 def check_regular(mode: int) -> None:

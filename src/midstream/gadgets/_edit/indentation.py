@@ -26,16 +26,15 @@ class Indentation:
         self._asked = [indent(lines.all[row]) for lines in (search, replace) for row in lines.rows]
         self._used = set("".join(found for _, found in self._pairs))
         self._used = self._used or {line[0] for line in file.all if indent(line) and line.strip()}
-        self._rules = [
-            rule for rule in self._candidates() if all(rule(asked) == found for asked, found in self._pairs)
-        ]
+        # A margin of the request that stands for two of the file's follows no rule.
+        self._rules = list(self._fitting_rules()) if len(dict(self._pairs)) == len(self._pairs) else []
 
     def translate(self, margin: str, row: int) -> str:
         """The file's margin for a line that the request puts at `margin`, just before its line `row`."""
         if self._lost_margin is None:
-            # Where no rule explains every line, a margin that the search has too can still be looked up.
+            # A margin that the search has too needs no rule.
             same = {found for asked, found in self._pairs if asked == margin}
-            choices = [*(rule(margin) for rule in self._rules), same.pop() if len(same) == 1 else None]
+            choices = [same.pop() if len(same) == 1 else None, *(rule(margin) for rule in self._rules)]
         elif row <= min(self._seen):
             choices = [None if margin else self._lost_margin]
         else:
@@ -48,26 +47,37 @@ class Indentation:
             "Send it again with the file's own indentation."
         )
 
-    def _candidates(self) -> Iterator[_Rule]:
-        """The ways in which a request's margins go wrong, the likeliest first."""
-        asked, found = self._pairs[0]
-        shift = partial(_shift, asked, found)
+    def _fitting_rules(self) -> Iterator[_Rule]:
+        """The ways in which a request's margins go wrong that explain every line, the likeliest first."""
+        shift = partial(_shift, *self._pairs[0])
+        shifts = [shift] if all(shift(asked) == found for asked, found in self._pairs) else []
         # A margin that comes through whole shows that the request is in the file's style.
         faithful = any(all(margins) and _is_shift(*margins) for margins in self._pairs)
         written = set("".join(filter(None, map(shift, self._asked))))
         tabs_on_both_sides = "\t" in self._used & set("".join(self._asked))
-        if _is_shift(asked, found) and (
+        if _is_shift(*self._pairs[0]) and (
             faithful or written <= self._used or tabs_on_both_sides or not self._used
         ):
-            yield shift
+            yield from shifts
         steps = [len(b) - len(a) for a, b in pairwise(self._asked) if len(b) > len(a) and "\t" not in b]
         widths = sorted(_TAB_WIDTHS, key=lambda width: width not in steps or width == 1)
         tabs = "\t" in self._used
-        scales = [*((width, width) for width in widths), *(() if tabs else _RESCALINGS)]
-        offsets = {scale: _columns(found, scale[1], scale[1]) - _columns(asked, *scale) for scale in scales}
-        for scale in sorted(scales, key=lambda scale: (scale[0] != scale[1], offsets[scale] != 0)):
-            yield partial(_restyle, scale, offsets[scale], tabs)
-        yield shift
+        offsets = {}
+        for scale in [*((width, width) for width in widths), *(() if tabs else _RESCALINGS)]:
+            # Columns are compared, since a file that indents with tabs may align with spaces.
+            apart = {
+                len(found.expandtabs(scale[1])) - _columns(asked, *scale) for asked, found in self._pairs
+            }
+            if len(apart) == 1:
+                offsets[scale] = apart.pop()
+        for scale in sorted(offsets, key=lambda scale: (scale[0] != scale[1], offsets[scale] != 0)):
+            yield self._short_of_alignment(partial(_restyle, scale, offsets[scale], tabs))
+        yield from shifts
+
+    def _short_of_alignment(self, rule: _Rule) -> _Rule:
+        """Where the file has spaces and the rule gives tabs, it says nothing about deeper lines either."""
+        aligned = tuple(asked for asked, found in self._pairs if rule(asked) != found)
+        return lambda margin: None if margin.startswith(aligned) else rule(margin)
 
 
 def _is_shift(asked: str, found: str) -> bool:

@@ -6,7 +6,7 @@ from itertools import islice
 
 from midstream._core.errors import GadgetError
 from midstream.gadgets._edit import exact
-from midstream.gadgets._edit.diff import gaps, line_break, pair_equal
+from midstream.gadgets._edit.diff import clip, gaps, line_break, pair_equal
 from midstream.gadgets._edit.exact import ALREADY_APPLIED
 from midstream.gadgets._edit.lines import Lines, indent, key, squeeze, tokens
 from midstream.gadgets._edit.locate import (
@@ -230,5 +230,5 @@ def _quote(file: Lines, passage: Passage) -> str:
         return "Read the file, and quote a few lines of it exactly."
     first = file.rows[passage.start] + 1
     lines = _own_lines(file, passage)
-    shown = [f"{number}: {line[:200]}" for number, line in enumerate(lines[:_MOST_QUOTED_LINES], first)]
+    shown = [f"{number}: {clip(line)}" for number, line in enumerate(lines[:_MOST_QUOTED_LINES], first)]
     return "\n".join([f"The nearest passage is at lines {first}-{first + len(lines) - 1}:", *shown])

@@ -6,7 +6,7 @@ from itertools import pairwise
 from rapidfuzz.distance import Indel
 
 from midstream._core.errors import GadgetError
-from midstream.gadgets._edit.diff import gaps
+from midstream.gadgets._edit.diff import clip, gaps
 from midstream.gadgets._edit.indentation import Indentation
 from midstream.gadgets._edit.lines import Lines, indent, key, pair, tokens
 from midstream.gadgets._edit.locate import Passage
@@ -48,7 +48,7 @@ def _check_targets(file: Lines, search: Lines, places: dict[int, int], changed: 
     for row in search.rows:
         if row in changed and (row not in places or _words(file.all[places[row]]) != _words(search.all[row])):
             raise GadgetError(
-                f"The file does not have this line, which is to change: {search.all[row].strip()[:200]}"
+                f"The file does not have this line, which is to change: {clip(search.all[row].strip())}"
             )
     if not places:
         raise GadgetError("No line of the search is in the file.")
