@@ -22,7 +22,7 @@ from midstream.integrations.temporal import DurableAgent
 from midstream.testing import ScriptedModel
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from integrations.temporal_server import dev_server
+from integrations.durable.server import dev_server
 
 IN_FLIGHT = 50
 
@@ -68,9 +68,8 @@ async def measure(address, workers, runs):
         started = time.perf_counter()
         await asyncio.gather(*(one_run() for _ in range(runs)))
         rate = runs / (time.perf_counter() - started)
-    print(
-        f"{workers} worker(s): {rate:.1f} runs a second; a lone run's call starts after {delay * 1000:.0f} ms"
-    )
+    who = "1 worker" if workers == 1 else f"{workers} workers"
+    print(f"{who}: {rate:.1f} runs a second; a lone run's call starts after {delay * 1000:.0f} ms")
 
 
 def main():

@@ -315,7 +315,10 @@ async def test_bad_requests_are_refused_before_any_run(serve):
     assert model.requests == []
 
 
-@pytest.mark.parametrize("options", [{"store": {}}, {"output": {"type": "nothing"}}])
+@pytest.mark.parametrize(
+    "options",
+    [{"store": {}}, {"output": {"type": "nothing"}}, {"max_request_bytes": None}, {"authenticate": ""}],
+)
 def test_a_bad_option_fails_at_once(options):
     with pytest.raises(UsageError):
         AgentApp(Agent(ScriptedModel([])), **options)

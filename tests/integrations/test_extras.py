@@ -10,7 +10,12 @@ from midstream import MidstreamError
 
 @pytest.mark.parametrize(
     ("module", "library", "extra"),
-    [("mcp", "mcp", "mcp"), ("otel", "opentelemetry", "otel"), ("ag_ui", "ag_ui", "ag-ui")],
+    [
+        ("mcp", "mcp", "mcp"),
+        ("otel", "opentelemetry", "otel"),
+        ("ag_ui", "ag_ui", "ag-ui"),
+        ("temporal", "temporalio", "temporal"),
+    ],
 )
 def test_the_error_says_how_to_install_the_extra(module, library, extra, monkeypatch):
     name = f"midstream.integrations.{module}"

@@ -65,6 +65,10 @@ class AgentApp:
     ) -> None:
         if not isinstance(agent, Agent):
             raise UsageError(f"AgentApp serves an Agent; got {type(agent).__name__}.")
+        if not (isinstance(max_request_bytes, int) and max_request_bytes > 0):
+            raise UsageError(f"max_request_bytes must be a whole number above 0; got {max_request_bytes!r}.")
+        if not (authenticate is None or callable(authenticate)):
+            raise UsageError(f"authenticate must be a function; got {type(authenticate).__name__}.")
         self._store = MemoryStore() if store is None else store
         if not all(inspect.iscoroutinefunction(getattr(self._store, name, None)) for name in ("put", "take")):
             raise UsageError("A store needs `async def put(key, value)` and `async def take(key)`.")

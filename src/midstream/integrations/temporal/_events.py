@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any, get_args
 
 from pydantic import TypeAdapter
@@ -35,11 +36,7 @@ class EventReader:
         match data["type"]:
             case "object":
                 self._deltas.append(data["delta"])
-                deltas, count = self._deltas, len(self._deltas)
-                return ObjectEvent(
-                    data["delta"],
-                    lambda: from_json("".join(deltas[:count]), allow_partial="trailing-strings"),
-                )
+                return ObjectEvent(data["delta"], partial(_object_so_far, self._deltas, len(self._deltas)))
             case "retry":
                 self._deltas = []
                 return RetryEvent(data["attempt"], data["delay"], as_error(data["error"]), data["discarded"])
@@ -47,6 +44,14 @@ class EventReader:
                 return GadgetProgressEvent(data["gadget_name"], data["invocation_id"], data["message"])
             case kind:
                 return _adapter(kind).validate_python(data)
+
+
+def _object_so_far(deltas: list[str], count: int) -> Any:
+    """JSON that goes wrong stays as it last was, until a retry withdraws it."""
+    for readable in range(count, 0, -1):
+        with suppress(ValueError):
+            return from_json("".join(deltas[:readable]), allow_partial="trailing-strings")
+    return None
 
 
 @cache
@@ -60,7 +65,8 @@ def error_data(error: Exception) -> dict[str, Any]:
     data = {field: getattr(error, field) for field in fields}
     if isinstance(error, midstream.InvalidOutput):
         data["text"] = error.text
-    return {"type": type(error).__name__, "message": str(error), "fields": data}
+    message = str(error).encode(errors="replace").decode()  # a file's name can bring lone surrogates
+    return {"type": type(error).__name__, "message": message, "fields": data}
 
 
 def as_error(data: dict[str, Any]) -> MidstreamError:

@@ -16,7 +16,8 @@ ANSWER = "answer"
 HANDED_OVER = "handed_over"
 
 _LONGEST_TURN = timedelta(days=365)
-_SECONDS_AFTER_A_FAULT = 5
+# A fault that lasts costs a request to the model each time, so the waits grow.
+_SECONDS_AFTER_A_FAULT = (1, 5, 15, 60, 300, 900, 3_600)
 
 
 # The sandbox would import midstream and pydantic afresh for each run, and this code uses neither.
@@ -24,6 +25,7 @@ _SECONDS_AFTER_A_FAULT = 5
 class RunWorkflow:
     def __init__(self) -> None:
         self._answered = False
+        self._faults = 0
 
     @workflow.signal(name=ENTRY)
     def entry(self, turn: str, is_last: bool, chunk: bytes) -> None:
@@ -67,6 +69,8 @@ class RunWorkflow:
             if isinstance(cause, ApplicationError) and cause.non_retryable:
                 raise cause from None
             if not isinstance(cause, TimeoutError):
-                await workflow.sleep(_SECONDS_AFTER_A_FAULT)
+                await workflow.sleep(_SECONDS_AFTER_A_FAULT[self._faults])
+                self._faults = min(self._faults + 1, len(_SECONDS_AFTER_A_FAULT) - 1)
             return HANDED_OVER
+        self._faults = 0
         return outcome

@@ -1,9 +1,8 @@
-"""Worker processes that are killed or frozen, and the example, on a real development server."""
+"""Worker processes that are killed or frozen, and the examples, on a real development server."""
 
 import asyncio
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,24 +12,14 @@ from pathlib import Path
 from uuid import uuid4
 
 import pytest
-from integrations import temporal_worker
-from integrations.temporal_server import dev_server
+from integrations.durable import worker as worker_program
 from support.server import Call, Gate, Server, Stall
-from support.shared import missing
-from temporalio.client import Client
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(240)]
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "durable.py"
+ROOT = Path(__file__).parents[3]
+EXAMPLE = ROOT / "examples" / "durable.py"
 UNKNOWN = "its outcome is unknown"
-
-
-@pytest.fixture(scope="module")
-def address():
-    if not shutil.which("temporal"):
-        missing("Temporal's `temporal` command is not on PATH")
-    with dev_server() as address:
-        yield address
 
 
 class Cluster(ExitStack):
@@ -41,10 +30,10 @@ class Cluster(ExitStack):
 
     def serve(self, script, takeover_after=4):
         self.server = self.enter_context(Server(script))
-        self.agent = temporal_worker.durable_agent(self.queue, self.folder, self.server.url, takeover_after)
+        self.agent = worker_program.durable_agent(self.queue, self.folder, self.server.url, takeover_after)
 
     def worker(self):
-        command = [sys.executable, temporal_worker.__file__, self.address, self.queue, self.folder]
+        command = [sys.executable, worker_program.__file__, self.address, self.queue, self.folder]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         process = self.enter_context(subprocess.Popen([*command, self.server.url], **pipes))
         self.callback(process.kill)
@@ -65,8 +54,8 @@ class Cluster(ExitStack):
 
 
 @pytest.fixture
-async def cluster(address, tmp_path):
-    with Cluster(address, await Client.connect(address), tmp_path) as cluster:
+async def cluster(address, client, tmp_path):
+    with Cluster(address, client, tmp_path) as cluster:
         yield cluster
 
 
@@ -226,14 +215,38 @@ def test_the_example(address):
         "It is refunded.",
     ]
     with Server(script) as server:
-        options = {"env": {**os.environ, **server.env, "TEMPORAL_ADDRESS": address}, "text": True}
-        with subprocess.Popen([sys.executable, EXAMPLE, "worker"], **options) as worker:
+        keyless = {**os.environ, "TEMPORAL_ADDRESS": address}
+        with subprocess.Popen([sys.executable, EXAMPLE, "worker"], env=keyless | server.env) as worker:
             try:
                 command = [sys.executable, EXAMPLE, "ask", "Refund order 7."]
-                shown = subprocess.check_output(command, input="y\n", timeout=120, **options)
+                shown = subprocess.check_output(command, input="y\n", timeout=120, env=keyless, text=True)
                 worker.terminate()
                 assert worker.wait(60) == 0
             finally:
                 worker.kill()
     assert "It is refunded." in shown
     assert server.requests[2].results[1] == "Order 7 is refunded."
+
+
+async def test_the_manuals_example(client, monkeypatch, capsys):
+    page = (ROOT / "docs" / "temporal.md").read_text(encoding="utf-8")
+    with Server([Call("refund", {"order": 7}), "It is refunded."]) as server:
+        for name, value in server.env.items():
+            monkeypatch.setenv(name, value)
+        exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+        working = asyncio.create_task(names["work"](client))
+        try:
+            await names["ask"](client)
+        finally:
+            working.cancel()
+            await asyncio.wait([working])
+    assert "It is refunded." in capsys.readouterr().out
+    assert server.requests[1].results == ["Order 7 is refunded."]
+
+
+@pytest.mark.usefixtures("address")  # for its skip
+def test_the_benchmark_gives_both_rates():
+    printed = subprocess.check_output(
+        [sys.executable, ROOT / "benchmarks" / "durable.py", "--tiny"], text=True
+    )
+    assert re.findall(r"(\d) workers?: [\d.]+ runs a second", printed) == ["1", "2"]

@@ -1,4 +1,4 @@
-"""A worker process: `temporal_worker.py ADDRESS QUEUE FOLDER MODEL_URL [TAKEOVER_SECONDS]`.
+"""A worker process: `worker.py ADDRESS QUEUE FOLDER MODEL_URL [TAKEOVER_SECONDS]`.
 
 Its gadgets write a line to FOLDER/ledger as they start and as they end. A call with `hold` ends only
 once FOLDER has a file of that name.

@@ -1,0 +1,19 @@
+import shutil
+
+import pytest
+from integrations.durable.server import dev_server
+from support.shared import missing
+from temporalio.client import Client
+
+
+@pytest.fixture(scope="module")
+def address():
+    if not shutil.which("temporal"):
+        missing("Temporal's `temporal` command is not on PATH")
+    with dev_server() as address:
+        yield address
+
+
+@pytest.fixture
+async def client(address):
+    return await Client.connect(address)
