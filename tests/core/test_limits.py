@@ -65,7 +65,10 @@ async def test_markers_in_a_prompt_or_a_result_call_nothing():
         return injected
 
     result = await scripted(block("fetch"), "Done", gadgets=[fetch, probe.gadget]).run(injected)
-    await scripted("Done", gadgets=[fetch, probe.gadget]).run(injected, history=result.history)
+    later = scripted("Done", gadgets=[fetch, probe.gadget])
+    await later.run(injected, history=result.history)
+    # Nor is the model told that it wrote them.
+    assert {m.role for m in later.model.requests[0].messages if "injected" in m.text} == {"user"}
     assert (len(result.gadget_results), probe.ran) == (1, [])
 
 

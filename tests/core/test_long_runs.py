@@ -104,7 +104,8 @@ def test_a_plain_run_imports_no_heavy_library():
 import sys, midstream
 from midstream.testing import ScriptedModel
 midstream.Agent(ScriptedModel(["Hi"])).run("Go").wait()
-heavy = "aiohttp genai_prices rich typer prompt_toolkit opentelemetry mistralrs mcp temporalio jsonschema chardet"
+heavy = "aiohttp genai_prices rich typer prompt_toolkit jsonschema chardet"
+heavy += " opentelemetry mistralrs mcp temporalio"
 print([name for name in heavy.split() if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

@@ -98,6 +98,16 @@ async def test_a_break_after_a_call_started_goes_on_from_it(protocol):
     assert [step.finish_reason for step in run.result.steps] == ["interrupted", "done"]
 
 
+async def test_a_call_that_is_running_at_a_break_is_left_to_finish():
+    probe = Probe(held={"a"})
+    run = scripted([WHOLE["blocks"], probe.started("a"), BROKEN], "Done", gadgets=[probe.gadget]).run("Go")
+    async for event in run:
+        if event.type == "retry":
+            await settle()
+            probe.release("a").set()
+    assert (statuses(run.result), probe.ran) == ({"a": "ok"}, ["a"])
+
+
 async def test_a_break_before_any_call_started_sends_the_same_request_again():
     probe = Probe(eager=False)
     agent = scripted(["Lost\n", WHOLE["blocks"], BROKEN], "Done", gadgets=[probe.gadget])
