@@ -1,6 +1,7 @@
 """Questions and approvals, which wait with no worker."""
 
 import asyncio
+from datetime import timedelta
 
 import pytest
 from integrations.durable.agents import (
@@ -16,9 +17,11 @@ from pydantic import BaseModel, Field
 
 from midstream import (
     Agent,
+    GadgetContext,
     Prices,
     Usage,
     UsageError,
+    gadget,
 )
 from midstream.gadgets import AskUser
 from midstream.testing import ScriptedModel
@@ -118,3 +121,26 @@ async def test_a_paused_run_that_is_stopped_leaves_a_history_to_continue(client,
     with pytest.raises(UsageError, match="Open: none"):
         await run.approve("a")
     assert (await plain.run("And?", history=result.history)).text == "Next."
+
+
+async def test_a_gadgets_closing_words_outlast_a_pause_and_a_lost_worker(client):
+    started = asyncio.Event()
+
+    def wrap_up(context: GadgetContext) -> None:
+        context.finish("That is all.")
+
+    @gadget(needs_approval=True, idempotent=True)
+    async def slow_at_first() -> None:
+        if not started.is_set():
+            started.set()
+            await asyncio.Future()
+
+    model = script([call("wrap_up"), call("slow_at_first", id="a")], "The model went on.")
+    agent = durable(Agent(model, gadgets=[wrap_up, slow_at_first]))
+    async with agent.worker(client, max_cached_workflows=0, graceful_shutdown_timeout=timedelta()):
+        run = await agent.start(client, "Go.")
+        await first(run, "approval_required")
+        await run.approve("a")
+        await started.wait()
+    async with agent.worker(client):
+        assert (await run.result()).text == "That is all."

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PrivateAttr
 from pydantic_core import from_json
 
 from midstream import (
@@ -58,10 +58,11 @@ class Checkpoint(BaseModel):
     stop_reason: str | None = None
     object_json: str | None = None
     error: dict[str, Any] | None = None
+    _encoded: dict[int, tuple[Message, Cells]] = PrivateAttr(default_factory=dict)  # each message, once
 
     @classmethod
     def from_cells(cls, cells: Cells) -> Self:
-        if "version" not in cells:
+        if "history" not in cells:
             raise HistoryError(
                 "The run's journal has expired, because no worker came for it within the namespace's "
                 "retention period. Start a new run."
@@ -71,16 +72,22 @@ class Checkpoint(BaseModel):
         for index, *_, key in places:
             role, part = cells[str(key)]
             messages.setdefault(index, {"role": role, "parts": []})["parts"].append(part)
-        stored = {"version": cells["version"], "messages": [*messages.values()], "held": cells["held"]}
-        checkpoint = cls.model_validate({**cells, "history": History.from_json(json.dumps(stored))})
+        history = History.from_json(json.dumps({**cells["history"], "messages": [*messages.values()]}))
+        checkpoint = cls.model_validate({**cells, "history": history})
         prefix = checkpoint.answer_key("")
         checkpoint.answers = {k.removeprefix(prefix): v for k, v in cells.items() if k.startswith(prefix)}
         return checkpoint
 
     def to_cells(self) -> Cells:
-        cells: Cells = self.model_dump(mode="json") | from_json(self.history.to_json())
-        for index, message in enumerate(cells.pop("messages")):
-            cells |= {f"part/{index}/{n}": [message["role"], p] for n, p in enumerate(message["parts"])}
+        cells: Cells = self.model_dump(mode="json")
+        cells["history"] = from_json(replace(self.history, messages=()).to_json())
+        encoded = self._encoded
+        for index, message in enumerate(self.history.messages):
+            if index not in encoded or encoded[index][0] is not message:
+                (data,) = from_json(History((message,)).to_json())["messages"]
+                parts = {f"part/{index}/{n}": [message.role, part] for n, part in enumerate(data["parts"])}
+                encoded[index] = message, parts
+            cells |= encoded[index][1]
         return cells | {self.answer_key(id): answer for id, answer in self.answers.items()}
 
     def answer_key(self, invocation_id: str) -> str:

@@ -89,7 +89,8 @@ class Recorder:
                 return False
             if reply is not self._before_reply:
                 messages = messages[:-1]
-        checkpoint.history = History(messages, held if step else ())
+        closing_words = checkpoint.history.closing_words
+        checkpoint.history = History(messages, held, closing_words) if step else History(messages)
         self._note_spending(result)
         return True
 
