@@ -8,6 +8,7 @@ import zlib
 import pytest
 from integrations.durable.agents import (
     call,
+    coded_client,
     double,
     durable,
     executions,
@@ -18,11 +19,9 @@ from integrations.durable.agents import (
 )
 from integrations.durable.server import dev_server
 from support.server import MODELS, Call, HttpError, Server
-from temporalio import activity
-from temporalio.api.common.v1 import Payload, WorkflowExecution
+from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 from temporalio.client import Client, WorkflowExecutionStatus
-from temporalio.converter import DataConverter, PayloadCodec
 from temporalio.service import RPCError
 
 from midstream import (
@@ -71,24 +70,8 @@ async def test_a_failure_is_raised_with_its_type_and_keys_stay_out_of_temporal(c
     assert key.encode() not in stored
 
 
-class Reversing(PayloadCodec):
-    """It fails, as a key service might, the first `failures` times that a turn records something."""
-
-    def __init__(self, failures=0):
-        self.failures = failures
-
-    async def encode(self, payloads):
-        if self.failures and activity.in_activity():
-            self.failures -= 1
-            raise ConnectionError
-        return [Payload(metadata={"encoding": b"back"}, data=p.SerializeToString()[::-1]) for p in payloads]
-
-    async def decode(self, payloads):
-        return [Payload.FromString(p.data[::-1]) for p in payloads]
-
-
 async def test_a_payload_codec_sees_all_of_the_journal(address):
-    client = await Client.connect(address, data_converter=DataConverter(payload_codec=Reversing()))
+    client = await coded_client(address)
     agent = durable(Agent(script([call("double", {"n": 2})], "Done."), gadgets=[double]))
     assert (await run_to_end(client, agent)).gadget_results[0].result == "4"
 
@@ -99,7 +82,7 @@ async def test_a_call_whose_start_cannot_be_recorded_runs_once_in_a_later_turn(a
     def reply(request):
         return "Done." if request.messages[-1].results else call("note")
 
-    client = await Client.connect(address, data_converter=DataConverter(payload_codec=Reversing(failures=2)))
+    client = await coded_client(address, failing={1, 2})
     model, note = ScriptedModel(reply, protocol="native"), gadget(lambda: ran.append(1), name="note")
     agent = durable(Agent(model, gadgets=[note]))
     async with agent.worker(client):
@@ -163,7 +146,7 @@ async def test_a_long_run_outgrows_payloads_and_continues_as_new(client):
     execution = WorkflowExecution(workflow_id=run.id, run_id=oldest)
     request = DeleteWorkflowExecutionRequest(namespace=client.namespace, workflow_execution=execution)
     await client.workflow_service.delete_workflow_execution(request)
-    with pytest.raises(RPCError, match="not found"):  # noqa: PT012
+    with pytest.raises(RPCError, match="not found"):
         while await client.get_workflow_handle(run.id, run_id=oldest).describe():
             await asyncio.sleep(0.2)
     later = await run.result()
