@@ -123,6 +123,12 @@ REFUSALS = {
         PROSE.replace("2", "3"),
         "lines 1, 4",
     ),
+    "a poor match beside one nearly as good": (
+        "type: string\nversion:\nsize: 1\ntype: string\nname:\n",
+        "type: string\ndescription:",
+        "type: number\ndescription:",
+        "lines 1, 4",
+    ),
     "blank": ("a\n", " \n", "b", "blank"),
     "no difference": ("a\n", "a", "a", "the same"),
     "applied": (PROSE.replace("2", "3"), PROSE, PROSE.replace("2", "3"), "already"),

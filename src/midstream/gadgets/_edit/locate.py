@@ -83,12 +83,13 @@ def _similarity(passage: Passage) -> float:
 
 
 def _rivals(other: Passage, best: Passage) -> bool:
-    if other.similarity < LEAST_SIMILARITY or other.start == best.start or other.stop == best.stop:
+    if other.start == best.start or other.stop == best.stop:
         return False
-    if other.stop <= best.start or best.stop <= other.start:
+    # A passage just short of the threshold casts doubt on one just past it.
+    if 1 - other.similarity <= 2 * (1 - best.similarity):
         return True
-    # Any long passage resembles itself moved by a line, so an overlapping one has to be about as good.
-    return 1 - other.similarity <= 2 * (1 - best.similarity)
+    # Any long passage resembles itself moved by a line, so one that overlaps must be that close to count.
+    return other.similarity >= LEAST_SIMILARITY and (other.stop <= best.start or best.stop <= other.start)
 
 
 def _likely_starts(file: Lines, keys: list[str]) -> set[int]:
