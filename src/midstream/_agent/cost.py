@@ -68,7 +68,8 @@ class Ledger:
         if has_budget and Charge(model, prices, Usage(1, 1)).dollars() is None:
             raise UsageError(
                 f"max_cost needs a price, and none is known for {model.name!r}. "
-                "Give prices=Prices(input=..., output=...) in dollars for a million tokens, or drop max_cost."
+                "Drop max_cost, or choose another model. In Python, you can give "
+                "prices=Prices(input=..., output=...), in dollars for a million tokens."
             )
 
     def is_spent(self) -> bool:
