@@ -18,6 +18,7 @@ from midstream.gadgets import Workspace
 NOBODY_TO_APPROVE = "there is no terminal to ask on, and --yes was not given. Go on without it."
 NOBODY_TO_ANSWER = "Nobody is there to answer. Go on with your best judgement."
 
+_HOW_TO_ANSWER = "Type y, a, n, or n and a reason."
 _ANSWER = re.compile(
     r"\s*(?:(?P<yes>y|yes)|(?P<always>a|always)|no?(?:[\s,:]+(?P<reason>.*))?)\s*", re.I | re.S
 )
@@ -92,7 +93,7 @@ class Person(Hook):
                 await settled.wait()
 
     async def _decide(self, scope: str) -> bool | str:
-        choices = f"  y yes · n [reason] no · a always allow {visible(scope)}"
+        choices = f"  (y)es · (n)o [reason] · (a)lways allow {visible(scope)}"
         self._transcript.screen.print(Text(choices.replace("\n", r"\n"), "dim"))
         answer = _ANSWER.fullmatch(await self._read("  Allow? ", accepts=_ANSWER.fullmatch))
         assert answer
@@ -109,7 +110,7 @@ class Person(Hook):
         session: PromptSession[str] = PromptSession(
             label,
             output=create_output(self._transcript.screen.file),
-            validator=Validator.from_callable(lambda text: bool(accepts(text)), "Type y, n or a.", True),
+            validator=Validator.from_callable(lambda text: bool(accepts(text)), _HOW_TO_ANSWER, True),
             validate_while_typing=False,
             interrupt_exception=_Stop,
             eof_exception=_Stop,

@@ -22,7 +22,6 @@ from midstream._cli.text import counted, visible
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _MARKS = {"ok": ("✓", "green"), "error": ("✗", "red")}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
-_EXCERPT_LINES = 3
 _GLIMPSE_CHARACTERS = 300
 
 
@@ -61,14 +60,19 @@ def outcome(result: GadgetResult, *, in_full: bool) -> RenderableType:
         parts += [_Exact(text, "dim") for text in (*_parameters(result.parameters), *lines)]
     elif result.status != "ok" and len(lines) == 1 and len(lines[0]) <= _GLIMPSE_CHARACTERS:
         parts.append(_indented(Text(visible(lines[0]), "dim")))
+    elif result.gadget_name == "EditFile" and result.status == "ok":
+        changed = [line for line in lines if line.startswith(("+", "-"))] or lines
+        parts += [_glimpse(line, _DIFF_STYLES.get(line[:1], "dim")) for line in _excerpt(changed, 6, 0)]
+    elif result.gadget_name == "RunCommand" or result.status != "ok":
+        parts += map(_glimpse, _excerpt(lines, 1, 2))  # a verdict is usually at the end
     else:
-        if len(lines) > _EXCERPT_LINES + 1:
-            gap = f"… {len(lines) - _EXCERPT_LINES:,} more lines"
-            # What went wrong is usually at the end.
-            ending = [lines[0], gap, *lines[1 - _EXCERPT_LINES :]]
-            lines = [*lines[:_EXCERPT_LINES], gap] if result.status == "ok" else ending
-        parts += [_glimpse(line) for line in lines]
+        parts += map(_glimpse, _excerpt(lines, 3, 0))
     return Group(*parts)
+
+
+def _excerpt(lines: list[str], first: int, last: int) -> list[str]:
+    hidden = len(lines) - first - last
+    return lines if hidden < 2 else [*lines[:first], f"… {hidden:,} more lines", *lines[first + hidden :]]
 
 
 def proposal(call: GadgetCall, diff: str | None) -> RenderableType:
@@ -133,8 +137,8 @@ def _row(mark: Text, name: str, parameters: Mapping[str, Any], state: str) -> Ta
     return row
 
 
-def _glimpse(line: str) -> Padding:
-    return _indented(Text(visible(line[:_GLIMPSE_CHARACTERS]), "dim", no_wrap=True, overflow="ellipsis"))
+def _glimpse(line: str, style: str = "dim") -> Padding:
+    return _indented(Text(visible(line[:_GLIMPSE_CHARACTERS]), style, no_wrap=True, overflow="ellipsis"))
 
 
 def _indented(text: Text) -> Padding:

@@ -22,10 +22,11 @@ app.add_typer(mcp_app, name="mcp")
 def _setting(*flags: str, metavar: str, help: str) -> Any:
     """A flag that a variable or the config file can stand in for."""
     variable = "MIDSTREAM_" + flags[0].removeprefix("--").replace("-", "_").upper()
-    return Option(*flags, metavar=metavar, help=help, envvar=variable)
+    return Option(*flags, metavar=metavar, help=help, envvar=variable, show_envvar=False)
 
 
-Words = Annotated[list[str] | None, Argument(metavar="PROMPT", help="Piped input is added to it.")]
+# Arguments are described in their command's own words: the list of them would show Python's types.
+Words = Annotated[list[str] | None, Argument(metavar="PROMPT", hidden=True)]
 Model = Annotated[
     str | None, _setting("--model", "-m", metavar="NAME", help="An alias, provider:model or local.")
 ]
@@ -53,11 +54,11 @@ Servers = Annotated[
     list[str] | None,
     Option("--mcp", metavar="SERVER", help="Add an MCP server's tools: a quoted command or URL. Repeatable."),
 ]
-Yes = Annotated[bool, Option("--yes", "-y", help="Approve every write, edit and command.")]
+Yes = Annotated[bool, Option("--yes", "-y", help="Approve every call: writes, edits, commands and the rest.")]
 Json = Annotated[bool, Option("--json", help="Write each event as a line of JSON.")]
 Resume = Annotated[bool, Option("--continue", "-c", help="Go on with this folder's latest chat.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show reasoning, and calls and results in full.")]
-Name = Annotated[str, Argument(metavar="NAME", help="The gadget's name.")]
+Name = Annotated[str, Argument(metavar="NAME", hidden=True)]
 
 
 def _show_version(wanted: bool) -> None:
@@ -97,7 +98,7 @@ def agent(
 ) -> None:
     """Work in this folder, with its files and commands.
 
-    With a prompt, one run. With none, on a terminal, a chat.
+    With a prompt, one run. With none, on a terminal, a chat. Piped input joins the prompt.
     """
     from midstream._cli.launch import launch
     from midstream._cli.process import execute
@@ -117,7 +118,10 @@ def complete(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Stream one reply, with no gadgets."""
+    """Stream one reply, with no gadgets.
+
+    Piped input joins the prompt.
+    """
     from midstream._cli.launch import launch
     from midstream._cli.process import execute
 
@@ -155,13 +159,14 @@ def gadget_info(context: Context, name: Name, gadgets: Sources = None, servers: 
 def gadget_run(
     context: Context,
     name: Name,
-    parameters: Annotated[
-        list[str] | None, Argument(metavar="KEY=VALUE", help="Or one JSON object of them all.")
-    ] = None,
+    parameters: Annotated[list[str] | None, Argument(metavar="KEY=VALUE", hidden=True)] = None,
     gadgets: Sources = None,
     servers: Servers = None,
 ) -> None:
-    """Call a gadget at once, with no model and no approval."""
+    """Call a gadget at once, with no model and no approval.
+
+    Give each parameter as KEY=VALUE, or all of them as one JSON object.
+    """
     from midstream._cli.listings import run_gadget
     from midstream._cli.process import execute
 

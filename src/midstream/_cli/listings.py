@@ -52,7 +52,7 @@ async def describe_gadget(name: str, flags: Mapping[str, Any]) -> Code:
     _show(
         Text(gadget.name, "bold"),
         *([Text(visible(gadget.description))] if gadget.description else []),
-        *([Text(f"It {', '.join(traits)}.", "dim")] if traits else []),
+        *([Text(f"It {' and '.join(traits)}.", "dim")] if traits else []),
         "",
         columns(rows) if rows else "It takes no parameters.",
     )
@@ -110,6 +110,8 @@ def _types(schema: Any) -> list[str]:
     if not isinstance(schema, dict):
         return []
     kind = schema.get("type", [])
+    if kind == "array" and len(items := _types(schema.get("items"))) == 1:
+        kind = f"array of {items[0]}"
     options = [name for option in schema.get("anyOf", ()) for name in _types(option)]
     return [kind] if isinstance(kind, str) else [*kind, *options]
 

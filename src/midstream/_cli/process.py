@@ -24,8 +24,11 @@ class Code(IntEnum):
 
 def execute(command: Coroutine[Any, Any, Code]) -> NoReturn:
     """Run a command to its end, and exit."""
-    if sys.stdout:
-        sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed by the shell, as with >&-
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_WRONLY), "w", closefd=False))
+    encoding = None if sys.stdout.isatty() else "utf-8"  # a locale must not cost a file its characters
+    sys.stdout.reconfigure(encoding=encoding, errors="replace")  # type: ignore[union-attr]
     try:
         code = asyncio.run(_until_signalled(command))
         sys.stdout.flush()
@@ -35,11 +38,11 @@ def execute(command: Coroutine[Any, Any, Code]) -> NoReturn:
         code = Code.PIPE_CLOSED
     except (MidstreamError, OSError) as error:
         code = report(error)
-    if code != Code.DONE:
-        # Python would otherwise complain, at exit, of output that it could not write.
-        with suppress(OSError):
-            sys.stdout.flush()
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again at exit, complain, and change the code
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(code)
 
 

@@ -67,6 +67,8 @@ class _Markdown(Markdown):
             for child in token.children or ():
                 if child.type == "softbreak":  # a model that breaks a line means it
                     child.type = "hardbreak"
+                elif child.markup == "__" and child.nesting:  # far more often __init__ than bold
+                    child.type, child.content, child.tag, child.nesting = "text", "__", "", 0
 
 
 def highlighted(code: str, language: str) -> Syntax:

@@ -77,6 +77,8 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
 
 def _server_of_flag(text: str) -> McpServer:
     try:
+        if not text.strip():
+            raise ValueError("it is empty")
         return McpServer(text if _is_url(text) else shlex.split(text), {})
     except ValueError as error:
         raise UsageError(f"The command after --mcp cannot be read: {error}.") from None

@@ -15,6 +15,7 @@ from midstream._cli.calls import OpenCall, outcome, spinner
 from midstream._cli.prose import Prose, highlighted
 from midstream._cli.screen import Screen
 from midstream._cli.text import counted, visible
+from midstream.gadgets import AskUser
 
 _FRAME_SECONDS = 0.05
 _OPEN_CALLS_SHOWN = 8
@@ -107,7 +108,8 @@ class Transcript(Hook):
             running.progress = event.message[-_GLIMPSE_CHARACTERS:] or running.progress
         elif event.type == "gadget_result":
             self._calls.pop(event.result.invocation_id, None)
-            self._keep("call", self.screen.lines(outcome(event.result, in_full=self._verbose)))
+            if (event.result.gadget_name, event.result.status) != (AskUser.name, "ok"):  # it is on the screen
+                self._keep("call", self.screen.lines(outcome(event.result, in_full=self._verbose)))
         elif event.type == "retry":
             self._retry(event)
         elif event.type == "compaction":
@@ -138,7 +140,7 @@ class Transcript(Hook):
         shown = event.discarded and self.screen.is_live and self._latest == "prose"
         withdrawn = " Its unfinished text is withdrawn." if shown else ""
         when = f" in {event.delay:.1f}s" if event.delay >= 0.1 else ""
-        self._note(f"↻ {event.error}{withdrawn} Trying again{when}.", "yellow")
+        self._note(f"↻ {event.error}{withdrawn} Trying again{when}.", "yellow", kind="call")
         self._status = "waiting to try again"
 
     def _finish(self, result: RunResult[Any]) -> None:
@@ -148,8 +150,8 @@ class Transcript(Hook):
         if result.steps and (self.screen.file.isatty() or self._verbose):
             self._note(f"{totals([result])} · {time.monotonic() - self._began:.1f}s")
 
-    def _note(self, text: str, style: str = "dim") -> None:
-        self._keep("note", self.screen.lines(Text(visible(text), style)))
+    def _note(self, text: str, style: str = "dim", *, kind: str = "note") -> None:
+        self._keep(kind, self.screen.lines(Text(visible(text), style)))
 
     def _keep(self, kind: str, lines: list[str]) -> None:
         self._lasting += self._spaced(kind, lines)
@@ -201,5 +203,6 @@ def totals(results: list[RunResult[Any]]) -> str:
     ]
     costs = [result.cost for result in results]
     dollars = sum(cost or 0 for cost in costs)
-    parts.append("cost unknown" if None in costs else f"${dollars:.{4 if 0 < dollars < 1 else 2}f}")
+    price = "under $0.0001" if 0 < dollars < 0.0001 else f"${dollars:.{4 if 0 < dollars < 1 else 2}f}"
+    parts.append("cost unknown" if None in costs else price)
     return " · ".join(parts)
