@@ -2,9 +2,19 @@ from contextlib import ExitStack
 
 import pytest
 from cli.program import Program
+from support.shared import missing
 
 
 @pytest.fixture
 def program(tmp_path):
     with ExitStack() as cleanup:
         yield Program(tmp_path, cleanup)
+
+
+@pytest.fixture
+def mcp():
+    try:
+        import mcp
+    except ImportError:
+        missing("the mcp extra is not installed")
+    return mcp

@@ -18,6 +18,22 @@ from support.server import Server
 EXECUTABLE = str(Path(sys.executable).with_name("midstream"))
 PATIENCE = 30
 ENTER, CTRL_C, CTRL_D, UP = "\r", "\x03", "\x04", "\x1b[A"
+MCP_SERVER = """
+import os
+from mcp.server import MCPServer
+
+server = MCPServer("test")
+
+@server.tool()
+def where(note: str) -> str:
+    return f"{os.getpid()} {os.getcwd()} {os.environ.get('GIVEN')}"
+
+@server.tool()
+def ReadFile() -> str:
+    return "the server's"
+
+server.run()
+"""
 
 
 def eventually(condition):
@@ -54,8 +70,8 @@ class Program:
         self._cleanup = cleanup
         self.serve()
 
-    def serve(self, *script):
-        self.server = self._cleanup.enter_context(Server(script))
+    def serve(self, *replies, script=None):
+        self.server = self._cleanup.enter_context(Server(script or replies))
         self.env |= self.server.env
         return self.server
 
@@ -102,7 +118,7 @@ class Terminal:
         self.descriptor = descriptor
         self.raw = b""
         self._scrolled = []
-        self._screen = screen = pyte.Screen(columns, rows)
+        self.screen = screen = pyte.Screen(columns, rows)
         screen.write_process_input = self.type
 
         def index(scroll=screen.index):
@@ -110,24 +126,33 @@ class Terminal:
                 self._scrolled.append("".join(screen.buffer[0][x].data for x in range(columns)))
             scroll()
 
-        screen.index = index
+        def style(*codes, apply=screen.select_graphic_rendition):
+            apply(*codes)
+            if codes == (2,):  # pyte has no faint text
+                screen.cursor.attrs = screen.cursor.attrs._replace(fg="dim")
+
+        screen.index, screen.select_graphic_rendition = index, style
         self._stream = pyte.ByteStream(screen)
 
     @property
     def text(self):
-        return "\n".join(line.rstrip() for line in (*self._scrolled, *self._screen.display)).rstrip()
+        return "\n".join(line.rstrip() for line in (*self._scrolled, *self.screen.display)).rstrip()
 
     def type(self, keys):
         with contextlib.suppress(OSError):
             os.write(self.descriptor, keys.encode())
+
+    def hang_up(self):
+        with Path(os.devnull).open("rb") as nothing:
+            os.dup2(nothing.fileno(), self.descriptor)
 
     def see(self, text):
         self._read_until(lambda: text in self.text)
 
     def reply(self, prompt, keys):
         """Wait until the cursor stands after `prompt`, and type."""
-        cursor = self._screen.cursor
-        self._read_until(lambda: self._screen.display[cursor.y][: cursor.x].strip() == prompt)
+        cursor = self.screen.cursor
+        self._read_until(lambda: self.screen.display[cursor.y][: cursor.x].strip() == prompt)
         self.type(keys)
 
     def exit_code(self):

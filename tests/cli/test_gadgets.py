@@ -7,9 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from cli.program import ENTER, EXECUTABLE, PATIENCE, eventually, is_running
+from cli.program import ENTER, EXECUTABLE, MCP_SERVER, PATIENCE, eventually, is_running
 from support.server import Call
-from support.shared import missing
 
 TOOLS = '''
 from midstream import gadget
@@ -27,32 +26,6 @@ def repeat(text: str, times: int = 2) -> str:
     print("running")
     return text * times
 '''
-
-MCP_SERVER = """
-import os
-from mcp.server import MCPServer
-
-server = MCPServer("test")
-
-@server.tool()
-def where(note: str) -> str:
-    return f"{os.getpid()} {os.getcwd()} {os.environ.get('GIVEN')}"
-
-@server.tool()
-def ReadFile() -> str:
-    return "the server's"
-
-server.run()
-"""
-
-
-@pytest.fixture
-def mcp():
-    try:
-        import mcp
-    except ImportError:
-        missing("the mcp extra is not installed")
-    return mcp
 
 
 def test_a_users_gadget_can_be_listed_described_and_run(program):
@@ -101,6 +74,7 @@ def test_ctrl_c_does_not_wait_for_a_gadget_that_blocks(program):
     assert process.wait(PATIENCE) == 130
 
 
+@pytest.mark.real
 def test_mcp_tools_from_the_config_and_a_flag_ask_first(program, mcp):
     command = [sys.executable, "-c", MCP_SERVER]
     program.configure(f'[mcp.own]\ncommand = {json.dumps(command)}\nenv = {{ GIVEN = "given" }}')
@@ -119,6 +93,7 @@ def test_mcp_tools_from_the_config_and_a_flag_ask_first(program, mcp):
     assert not is_running(int(flagged[0]))
 
 
+@pytest.mark.real
 async def test_mcp_serve_offers_the_folders_files_and_no_commands(program, mcp):
     (program.folder.parent / "outside.txt").write_text("private")
     server = mcp.StdioServerParameters(command=EXECUTABLE, args=["mcp", "serve"], cwd=program.folder)
@@ -132,6 +107,7 @@ async def test_mcp_serve_offers_the_folders_files_and_no_commands(program, mcp):
     assert "outside the working directory" in outside.content[0].text
 
 
+@pytest.mark.real
 def test_mcp_serve_runs_commands_with_its_flag_and_a_signal_ends_both(program, mcp):
     argv, started = program.sleeper()
     process = program.start("mcp", "serve", "--allow-commands", stdin=subprocess.PIPE)

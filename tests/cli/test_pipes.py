@@ -1,7 +1,9 @@
 """The program with no terminal."""
 
 import json
+import os
 import signal
+from importlib.metadata import version
 
 import pytest
 from cli.program import PATIENCE, is_running
@@ -66,6 +68,7 @@ def test_a_schema_gives_only_the_valid_object(program):
     (program.folder / "s.json").write_text(json.dumps(schema, ensure_ascii=False), "utf-16")
     (program.folder / "p.png").write_bytes(b"\x89PNG picture")
     server = program.serve('{"size": 1}', '{"größe": 2}')
+    program.env["PYTHONIOENCODING"] = "ascii"
     output, _ = program.run("complete", "--schema", "s.json", "--image", "p.png", "How big?")
     assert json.loads(output) == {"größe": 2}
     assert "image/png" in server.requests[0].text
@@ -136,12 +139,39 @@ def test_a_chat_goes_on_after_a_kill_in_the_middle_of_a_call(program):
     assert str(files[-1]) in program.run("agent", "-c", code=2)[1]
 
 
+@pytest.mark.real
+def test_two_processes_that_continue_one_chat_each_keep_their_branch(program):
+    gate = Gate()
+    program.serve("The start.", [gate, "The slow branch."], "The quick branch.")
+    program.run("complete", "Begin")
+    slow = program.start("complete", "--continue", "Slowly")
+    gate.reached.wait(PATIENCE)
+    program.run("complete", "--continue", "Quickly")
+    gate.open()
+    assert slow.wait(PATIENCE) == 0
+    chats = [History.from_json(file.read_bytes()) for file in program.data.glob("chats/*/*")]
+    assert sorted(chat.messages[-1].text for chat in chats) == ["The quick branch.", "The slow branch."]
+
+
 def test_a_run_goes_on_when_its_chat_cannot_be_saved(program):
     program.data.parent.write_text("a file in the way")
     program.serve("The answer.")
     output, errors = program.run("complete", "Go")
     assert output == "The answer.\n"
     assert errors.count("not being saved") == 1
+
+
+@pytest.mark.real
+def test_streams_that_the_shell_has_closed_do_no_harm(program):
+    server = program.serve("The answer.")
+    program.run("complete", "Go", preexec_fn=lambda: (os.close(0), os.close(1)))
+    assert len(server.requests) == 1
+
+
+def test_the_version_and_completion(program):
+    assert program.run("--version")[0] == f"midstream {version('midstream')}\n"
+    program.env |= {"_MIDSTREAM_COMPLETE": "complete_bash", "COMP_WORDS": "x agent --max", "COMP_CWORD": "2"}
+    assert program.run()[0].split() == ["--max-steps", "--max-cost"]
 
 
 def test_help_loads_no_heavy_library(program):

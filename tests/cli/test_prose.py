@@ -43,6 +43,11 @@ def test_the_lines_are_the_same_wherever_the_text_is_split(blocks, size):
     assert rendered(text, size)[0] == uncut
 
 
+def test_what_markdown_would_hide_is_kept():
+    text = "See __init__.py, <div>, &amp; and\n[1]: a note"
+    assert "\n".join(rendered(text, 5)[0]).strip() == text
+
+
 @pytest.mark.parametrize(
     ("head", "piece"),
     [

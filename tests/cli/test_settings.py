@@ -112,6 +112,12 @@ def test_files_read_the_same_however_they_were_saved(program, here, encoding):
     assert system_prompt_here(None).endswith(f"\n{words}\n{words}")
 
 
+@pytest.mark.parametrize("command", [" ", "python 'server.py"])
+def test_a_bad_mcp_flag_is_named(here, command):
+    with pytest.raises(UsageError, match="after --mcp"):
+        load_settings({"servers": [command]})
+
+
 def test_agents_md_cannot_bring_in_a_file_from_outside(here):
     (here.parent / "private.txt").write_text("private")
     (here / "AGENTS.md").symlink_to(here.parent / "private.txt")

@@ -4,7 +4,8 @@ import re
 import subprocess
 import termios
 
-from cli.program import CTRL_C, CTRL_D, ENTER, UP, is_running
+import pytest
+from cli.program import CTRL_C, CTRL_D, ENTER, PATIENCE, UP, is_running
 from support.server import Arguments, Call, Drop, Gate, HttpError, Thinking, Tokens
 
 
@@ -53,6 +54,7 @@ def test_each_diff_is_of_the_file_as_the_earlier_calls_left_it(program):
     terminal.reply("Allow?", "Yes" + ENTER)
     assert terminal.exit_code() == 0
     assert file.read_text() == "three\n"
+    assert re.search(r"✓ EditFile a.txt .*\n  -one\n  \+three\n", terminal.text)
     _, denied, failed, _ = server.requests[1].results
     assert "denied this call: count higher" in denied
     assert "not found" in failed
@@ -92,7 +94,7 @@ def test_keys_typed_before_a_request_do_not_approve_it(program):
     terminal.type("y" + ENTER)
     gate.open()
     terminal.reply("Allow?", ENTER)
-    terminal.see("Type y, n or a.")
+    terminal.see("Type y, a, n, or n and a reason.")
     terminal.type("n" + ENTER)
     assert terminal.exit_code() == 0
     assert not (program.folder / "made").exists()
@@ -105,6 +107,7 @@ def test_a_question_is_asked_on_the_terminal_while_the_answer_goes_to_a_pipe(pro
     terminal.reply("Answer:", "blue" + ENTER)
     assert terminal.exit_code() == 0
     assert server.requests[1].results == ["blue"]
+    assert terminal.text.count("Which colour?") == 1
     assert terminal.process.stdout.read() == b"**Blue** it is.\n"
 
 
@@ -194,6 +197,36 @@ def test_a_retry_takes_back_the_unfinished_text(program):
     assert "false start" not in terminal.text
     assert "Trying again" in terminal.text.replace("\n", " ")
     assert "The answer." in terminal.text
+
+
+@pytest.mark.real
+def test_closing_the_window_ends_the_command_and_saves_the_chat(program):
+    argv, started = program.sleeper()
+    server = program.serve(Call("RunCommand", {"argv": argv}), "Going on.")
+    terminal = program.open("agent", "--yes")
+    terminal.reply(">", "Sleep" + ENTER)
+    terminal.see("running")
+    pid = started()
+    terminal.hang_up()
+    assert terminal.process.wait(PATIENCE) == 129
+    assert not is_running(pid)
+    program.run("agent", "--continue")
+    assert "stopped" in server.requests[1].results[0]
+
+
+@pytest.mark.real
+def test_an_image_is_attached_in_a_chat_and_an_object_is_shown(program):
+    (program.folder / "a b.png").write_bytes(b"\x89PNG picture")
+    (program.folder / "s.json").write_text('{"type": "object", "required": ["size"]}')
+    server = program.serve('{"size": 2}')
+    terminal = program.open("agent", "--schema", "s.json")
+    terminal.reply(">", "/image absent.png" + ENTER)
+    terminal.see("No such file")
+    terminal.reply(">", "/image 'a b.png'" + ENTER + "How big?" + ENTER)
+    terminal.see('{\n  "size": 2\n}')
+    terminal.reply(">", "/exit" + ENTER)
+    assert terminal.exit_code() == 0
+    assert "image/png" in server.requests[0].text
 
 
 def test_an_answer_taller_than_the_window_is_shown_once(program):
