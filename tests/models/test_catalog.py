@@ -5,6 +5,7 @@ from models.harness import attempt
 from pydantic import SecretStr
 from support.server import Server
 
+from midstream import Agent
 from midstream._core.errors import AuthenticationError, UsageError
 from midstream._models import catalog
 from midstream._models.catalog import ALIASES, Access, default_model, providers_with_keys
@@ -37,6 +38,11 @@ async def test_a_name_picks_the_wire_and_the_model(server, name, wire, model_nam
     found = model(name)
     await attempt(found)
     assert (server.requests[0].wire, found.info.name, found.info.provider) == (wire, model_name, provider)
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+async def test_every_alias_has_a_price(server, alias):
+    assert (await Agent(alias, max_cost=1).run("Hi")).cost > 0
 
 
 def test_openais_own_host_speaks_responses():

@@ -14,10 +14,11 @@ from midstream._models.hosts import HOSTS, Host
 from midstream._models.transport import HttpModel
 from midstream._models.wire import Target, bearer
 
+# The newest models that the price library knows: cost, `max_cost` and compaction all depend on it.
 ALIASES = {
     "haiku": "anthropic:claude-haiku-5-5",
-    "sonnet": "anthropic:claude-sonnet-5-6",
-    "opus": "anthropic:claude-opus-5-6",
+    "sonnet": "anthropic:claude-sonnet-5-5",
+    "opus": "anthropic:claude-opus-5-5",
     "gpt4o": "openai:gpt-4o",
     "gpt5": "openai:gpt-5.6-sol",
     "flash": "gemini:gemini-flash-latest",
