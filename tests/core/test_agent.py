@@ -204,7 +204,7 @@ def test_the_catalog_tells_of_keys_but_holds_none(monkeypatch):
 @pytest.mark.parametrize(
     ("misuse", "words"),
     [
-        (lambda: Agent(gadgets=[Probe().gadget, Probe().gadget]), "Two gadgets are named 'work'"),
+        (lambda: Agent(gadgets=[Probe().gadget, Probe().gadget]), "named 'work'. Leave one out"),
         (lambda: Agent(gadgets=["ReadFile"]), "not a gadget"),
         (lambda: Agent(42), "model must be"),
         (lambda: Agent(protocol="block"), "Did you mean 'blocks'"),

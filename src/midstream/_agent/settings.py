@@ -62,7 +62,8 @@ class GadgetList:
             gadget._require_bound()
             if gadget.name in by_name:
                 raise UsageError(
-                    f"Two gadgets are named {gadget.name!r}. Rename one, with gadget(function, name=...)."
+                    f"Two gadgets are named {gadget.name!r}. Leave one out, "
+                    "or rename it with gadget(function, name=...)."
                 )
             by_name[gadget.name] = gadget
         vars(agent)["gadgets"] = tuple(by_name.values())
