@@ -25,42 +25,40 @@ class Invoice(BaseModel):
     total: float = Field(ge=0)
 
 
-async def extract(agent: Agent, path: Path, slots: asyncio.Semaphore) -> tuple[float | None, str | None]:
+async def extract(agent: Agent, folder: Workspace, name: str) -> tuple[float | None, str | None]:
     """Prints the record. Gives the cost, which a failed run has too, and the problem if there is one."""
-    async with slots:
-        # ReadFile knows the usual encodings. It reads the first 100,000 characters.
-        document = await Workspace(path.parent).read_file.invoke({"file_path": path.name})
-        if document.status != "ok":
-            return 0, document.text
-        if not document.text.strip():
-            return 0, "The file is empty."
-        try:
-            result = await agent.text_object(messages=[document.text], structured_output=Invoice)
-        except (UsageError, AuthenticationError, QuotaError):
-            raise  # Every other document would fail in the same way.
-        except MidstreamError as error:
-            return error.result.cost if error.result else None, str(error)
-    print(json.dumps({"file": path.name, **result.object.model_dump(mode="json")}), flush=True)
+    # ReadFile knows the usual encodings. It reads the first 100,000 characters.
+    document = await folder.read_file.invoke({"file_path": name})
+    if document.error or not document.text.strip():
+        return 0, document.error or "The file is empty."
+    try:
+        result = await agent.text_object(messages=[document.text], structured_output=Invoice)
+    except (UsageError, AuthenticationError, QuotaError):
+        raise  # Every other document would fail in the same way.
+    except MidstreamError as error:
+        return error.result.cost if error.result else None, str(error)
+    print(json.dumps({"file": name, **result.object.model_dump(mode="json")}), flush=True)
     return result.cost, None
 
 
-async def main(paths: list[Path], per_minute: float, at_once: int) -> int:
+async def main(folder: Workspace, names: list[str], per_minute: float, at_once: int) -> int:
     client = Midstream(rate_limit=per_minute, max_retries=5)
     agent = Agent(client=client, system_prompt="Copy the facts from the invoice that you are given.")
     slots = asyncio.Semaphore(at_once)
     costs: list[float | None] = []
     failed = 0
 
-    async def process(path: Path) -> None:
+    async def process(name: str) -> None:
         nonlocal failed
-        cost, problem = await extract(agent, path, slots)
+        async with slots:
+            cost, problem = await extract(agent, folder, name)
         costs.append(cost)
         failed += problem is not None
         outcome = "ok" if problem is None else f"failed: {problem!r}"
-        print(f"[{len(costs)}/{len(paths)}, {spent(costs)}] {path.name!r} {outcome}", file=sys.stderr)
+        print(f"[{len(costs)}/{len(names)}, {spent(costs)}] {name!r} {outcome}", file=sys.stderr)
 
-    await asyncio.gather(*map(process, paths))
-    print(f"{len(paths) - failed} extracted, {failed} failed, {spent(costs)}", file=sys.stderr)
+    await asyncio.gather(*map(process, names))
+    print(f"{len(names) - failed} extracted, {failed} failed, {spent(costs)}", file=sys.stderr)
     return 1 if failed else 0
 
 
@@ -76,10 +74,10 @@ if __name__ == "__main__":
     parser.add_argument("--per-minute", type=float, default=50, help="requests a minute, retries included")
     parser.add_argument("--at-once", type=int, default=20, help="documents in progress")
     options = parser.parse_args()
-    documents = sorted(options.folder.glob("*.txt"))
+    documents = sorted(path.name for path in options.folder.glob("*.txt"))
     if not documents or options.at_once < 1:
         parser.error("give a folder that holds *.txt files, and an --at-once of 1 or more")
     try:
-        sys.exit(asyncio.run(main(documents, options.per_minute, options.at_once)))
+        sys.exit(asyncio.run(main(Workspace(options.folder), documents, options.per_minute, options.at_once)))
     except MidstreamError as error:
         sys.exit(f"Error: {error}")
