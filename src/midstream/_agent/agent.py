@@ -215,11 +215,11 @@ class Agent:
     ) -> ObjectStream[Any]:
         """Start a run whose answer is an object. `max_steps` is 5 unless given."""
         check_names(options, ObjectOptions.__annotations__, "option")
-        output_type(structured_output)  # None would mean no output to a plain run
+        output: Any = output_type(structured_output)  # None would mean no output to a plain run
         given: dict[str, Any] = dict(options)
         agent = self.with_options(max_steps=given.pop("max_steps", 5))
         on_step_finish = given.pop("on_step_finish", None)
-        return ObjectStream(agent.run(messages, output=structured_output, **given), on_step_finish)
+        return ObjectStream(agent.run(messages, output=output, **given), on_step_finish)
 
     @overload
     async def text_object(
@@ -255,8 +255,9 @@ class Agent:
     def stream_object_sync(
         self, messages: Prompt | None = None, *, structured_output: Any, **options: Unpack[ObjectOptions]
     ) -> SyncObjectStream[Any]:
+        output: Any = output_type(structured_output)  # in this thread, where its local names are
         return SyncObjectStream(
-            run_sync(lambda: self.stream_object(messages, structured_output=structured_output, **options))
+            run_sync(lambda: self.stream_object(messages, structured_output=output, **options))
         )
 
     @overload
@@ -274,7 +275,8 @@ class Agent:
     def text_object_sync(
         self, messages: Prompt | None = None, *, structured_output: Any, **options: Unpack[ObjectOptions]
     ) -> RunResult[Any]:
-        return run_sync(lambda: self.text_object(messages, structured_output=structured_output, **options))
+        output: Any = output_type(structured_output)
+        return run_sync(lambda: self.text_object(messages, structured_output=output, **options))
 
     def as_gadget(self, **options: Unpack[GadgetOptions]) -> Gadget:
         """This agent as a gadget that takes a `task`. Give it a `name` and a `description`."""

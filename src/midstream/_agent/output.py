@@ -61,17 +61,19 @@ class OutputType:
             raise UsageError(
                 "element_stream needs a list as the output type. Use partial_stream for this one."
             )
-        if isinstance(self._given, dict):
+        if not isinstance(self.validator, TypeValidator):
             loose = SchemaValidator(
                 {k: v for k, v in self.schema.items() if k not in _WHOLE_LIST_RULES}, _WHAT
             )
             return lambda item: loose.validate(json.dumps([item]))[0]
-        validator = TypeValidator(_item_type(self._given))
+        validator = TypeValidator(_item_type(self._given), self.validator.names)
         return lambda item: validator.validate(json.dumps(item))
 
 
 def output_type(given: Any) -> OutputType:
     """A type's schema is built once. Unions compare equal in any order, so their spelling counts too."""
+    if isinstance(given, OutputType):
+        return given
     try:
         return _cached_output_type(given, repr(given)) if isinstance(given, Hashable) else OutputType(given)
     except TypeError:  # a generic alias with an unhashable argument

@@ -11,7 +11,10 @@ from typing import Any
 
 from midstream._core.errors import UsageError
 from midstream._gadget.context import GadgetContext
+from midstream._gadget.scopes import enclosing_names
 from midstream._gadget.validation import TypeValidator, Validator
+
+_UNRESOLVABLE = (NameError, AttributeError, SyntaxError, TypeError)
 
 
 def underlying(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,7 +45,7 @@ def context_parameter(function: Callable[..., Any]) -> str | None:
     for parameter in _parameters(function).values():
         try:
             annotation = _resolve(parameter, function)
-        except NameError:
+        except _UNRESOLVABLE:
             continue
         options = (annotation, *typing.get_args(annotation))
         if any((typing.get_origin(option) or option) is GadgetContext for option in options):
@@ -65,8 +68,9 @@ def parameter_validator(function: Callable[..., Any], name: str, notes: dict[str
             raise _unusable(name, parameter, f"it has no annotation. Add one, like `{parameter.name}: str`")
         try:
             annotation = _resolve(parameter, function)
-        except NameError as error:
-            raise _unusable(name, parameter, f"{error}. Define or import it at the module's top") from None
+        except _UNRESOLVABLE as error:
+            fix = "Define or import the type at the module's top, or use @gadget where it is in scope"
+            raise _unusable(name, parameter, f"{error}. {fix}") from None
         parameters.append(parameter.replace(annotation=annotation, kind=Parameter.KEYWORD_ONLY))
     try:
         validator = _keyword_validator(parameters)
@@ -108,7 +112,9 @@ def _resolve(parameter: Parameter, function: Callable[..., Any]) -> Any:
     holder.__annotations__ = {"value": parameter.annotation}
     owner = underlying(function)
     namespace = getattr(owner, "__globals__", None) or getattr(inspect.getmodule(owner), "__dict__", {})
-    return typing.get_type_hints(holder, namespace, include_extras=True)["value"]
+    return typing.get_type_hints(holder, namespace, enclosing_names(owner, namespace), include_extras=True)[
+        "value"
+    ]
 
 
 def _unusable(name: str, parameter: Parameter, why: str) -> UsageError:

@@ -12,6 +12,7 @@ from pydantic_core import ValidationError, from_json
 
 from midstream._core.errors import UsageError
 from midstream._core.limits import MAX_NESTING
+from midstream._gadget.scopes import callers_names
 
 if TYPE_CHECKING:
     from pydantic.json_schema import GenerateJsonSchema
@@ -27,13 +28,17 @@ class Validator(Protocol):
 
 
 class TypeValidator:
-    """Raises a TypeError for a type that has no JSON Schema."""
+    """Raises a TypeError for a type that has no JSON Schema. `names` are the local ones that it needed."""
 
-    def __init__(self, annotation: Any) -> None:
+    def __init__(self, annotation: Any, names: dict[str, Any] | None = None) -> None:
         from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
 
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
+            self.names = names
+            if not self._adapter.pydantic_complete:
+                self.names = names or callers_names()
+                self._adapter.rebuild(_types_namespace=self.names)
             self.schema = _lift_root(self._adapter.json_schema(schema_generator=_untitled_generator()))
         except (PydanticUserError, PydanticUndefinedAnnotation) as error:
             raise TypeError(error.message.split(". ")[0].rstrip(".")) from error
