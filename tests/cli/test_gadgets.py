@@ -28,6 +28,7 @@ def repeat(text: str, times: int = 2) -> str:
 '''
 
 
+@pytest.mark.real
 def test_a_users_gadget_can_be_listed_described_and_run(program):
     (program.folder / "tools.py").write_text(TOOLS)
     listing, _ = program.run("gadget", "list", "-g", "tools.py")
@@ -55,6 +56,7 @@ def test_the_configs_gadgets_never_come_from_the_working_directory(program):
     assert "No module named 'tools'" in program.run("gadget", "list", "-g", "tools", code=2)[1]
 
 
+@pytest.mark.real
 def test_a_gadget_file_that_fails_is_named_with_its_line(program):
     (program.folder / "tools.py").write_text("\n1 / 0\n")
     _, errors = program.run("gadget", "list", "-g", "tools.py", code=2)
@@ -64,6 +66,7 @@ def test_a_gadget_file_that_fails_is_named_with_its_line(program):
     )
 
 
+@pytest.mark.real
 def test_ctrl_c_does_not_wait_for_a_gadget_that_blocks(program):
     source = "import time\ndef wait() -> None:\n    open('started', 'w').close()\n    time.sleep(600)"
     (program.folder / "tools.py").write_text(source)

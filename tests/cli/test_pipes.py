@@ -56,6 +56,7 @@ def test_complete_streams_and_a_retry_that_repeats_itself_is_not_doubled(program
     assert "tools" not in server.requests[0].body
 
 
+@pytest.mark.real
 def test_complete_fails_if_a_retry_contradicts_what_it_has_written(program):
     program.serve(["Once upon", Drop()], "Long ago.")
     output, errors = program.run("complete", "Tell", code=1)
@@ -153,6 +154,7 @@ def test_two_processes_that_continue_one_chat_each_keep_their_branch(program):
     assert sorted(chat.messages[-1].text for chat in chats) == ["The quick branch.", "The slow branch."]
 
 
+@pytest.mark.real
 def test_a_run_goes_on_when_its_chat_cannot_be_saved(program):
     program.data.parent.write_text("a file in the way")
     program.serve("The answer.")
@@ -168,6 +170,7 @@ def test_streams_that_the_shell_has_closed_do_no_harm(program):
     assert len(server.requests) == 1
 
 
+@pytest.mark.real
 def test_the_version_and_completion(program):
     assert program.run("--version")[0] == f"midstream {version('midstream')}\n"
     program.env |= {"_MIDSTREAM_COMPLETE": "complete_bash", "COMP_WORDS": "x agent --max", "COMP_CWORD": "2"}

@@ -5,7 +5,7 @@ import subprocess
 import termios
 
 import pytest
-from cli.program import CTRL_C, CTRL_D, ENTER, PATIENCE, UP, is_running
+from cli.program import CTRL_C, CTRL_D, ENTER, EXECUTABLE, PATIENCE, UP, is_running
 from support.server import Arguments, Call, Drop, Gate, HttpError, Thinking, Tokens
 
 
@@ -132,6 +132,7 @@ def test_ctrl_c_kills_the_command_and_keeps_the_chat(program):
     assert "abandoned" not in server.requests[2].text
 
 
+@pytest.mark.real
 def test_the_chat_has_paste_commands_history_and_can_be_continued(program):
     server = program.serve("First answer.", "Second answer.")
     terminal = program.open("agent")
@@ -187,6 +188,7 @@ def test_escapes_and_markup_are_shown_as_text_and_no_color_holds(program):
     assert not re.search(rb"\x1b\[(\d+;)*[349][0-8](;\d+)*m", terminal.raw)
 
 
+@pytest.mark.real
 def test_a_retry_takes_back_the_unfinished_text(program):
     seen = Gate()
     program.serve(["A false start", seen, Drop()], "The answer.")
@@ -215,6 +217,24 @@ def test_closing_the_window_ends_the_command_and_saves_the_chat(program):
 
 
 @pytest.mark.real
+def test_ctrl_z_gives_the_shell_its_cursor_back(program):
+    gate = Gate()
+    program.serve(["Before", gate, " and after."])
+    program.env["PS1"] = "$ "
+    terminal = program.open("--norc", executable="bash")
+    terminal.reply("$", f"{EXECUTABLE} complete Go" + ENTER)
+    terminal.see("Before")
+    assert terminal.screen.cursor.hidden
+    terminal.type("\x1a")
+    terminal.see("Stopped")
+    assert not terminal.screen.cursor.hidden
+    gate.open()
+    terminal.reply("$", "fg; exit" + ENTER)
+    assert terminal.exit_code() == 0
+    assert "Before and after." in terminal.text
+
+
+@pytest.mark.real
 def test_an_image_is_attached_in_a_chat_and_an_object_is_shown(program):
     (program.folder / "a b.png").write_bytes(b"\x89PNG picture")
     (program.folder / "s.json").write_text('{"type": "object", "required": ["size"]}')
@@ -229,6 +249,7 @@ def test_an_image_is_attached_in_a_chat_and_an_object_is_shown(program):
     assert "image/png" in server.requests[0].text
 
 
+@pytest.mark.real
 def test_an_answer_taller_than_the_window_is_shown_once(program):
     gates = [Gate() for _ in range(4)]
     parts = [[*(f"line_{10 * n + i} = 0\n" for i in range(10)), gate] for n, gate in enumerate(gates)]

@@ -31,7 +31,8 @@ def execute(command: Coroutine[Any, Any, Code]) -> NoReturn:
     sys.stdout.reconfigure(encoding=encoding, errors="replace")  # type: ignore[union-attr]
     try:
         code = asyncio.run(_until_signalled(command))
-        sys.stdout.flush()
+        if code == Code.DONE:
+            sys.stdout.flush()
     except KeyboardInterrupt:
         code = Code.INTERRUPTED
     except BrokenPipeError:
@@ -66,7 +67,9 @@ async def _until_signalled(command: Coroutine[Any, Any, Code]) -> int:
 
     with on_signals(stop, "SIGINT", "SIGTERM", "SIGHUP"):
         await asyncio.wait([task])
-    if received and (task.cancelled() or task.exception()):
+    if received:
+        with suppress(asyncio.CancelledError):
+            task.exception()  # an error on the way out, such as that of a terminal that has gone, is no news
         return 128 + received[0]
     return task.result()
 

@@ -2,15 +2,18 @@
 
 import errno
 import os
+import signal
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich.color import ColorSystem
 from rich.console import COLOR_SYSTEMS, Console, RenderableType
 from rich.segment import Segment
 from rich.theme import Theme
+
+from midstream._cli.process import on_signals
 
 # Only the terminal's own colours, and no backgrounds, so that it reads on light and dark alike.
 _THEME = Theme({"markdown.code": "cyan", "markdown.code_block": "none", "markdown.link_url": "underline"})
@@ -73,18 +76,28 @@ class Screen:
         import termios
 
         before = termios.tcgetattr(self.file)
-        ours = sys.stdin is not None and sys.stdin.isatty() and _in_foreground(self.file)
-        if ours:
-            quiet = [*before[:3], before[3] & ~termios.ECHO, *before[4:]]
-            termios.tcsetattr(self.file, termios.TCSANOW, quiet)
-        self.console.show_cursor(False)
-        try:
-            yield
-        finally:
+        quiet = [*before[:3], before[3] & ~termios.ECHO, *before[4:]]
+
+        def set_mode(mode: list[Any]) -> None:
             with suppress(OSError, termios.error):
-                self.console.show_cursor(True)
-                if ours:
-                    termios.tcsetattr(self.file, termios.TCSANOW, before)
+                self.console.show_cursor(mode is before)
+                if sys.stdin is not None and sys.stdin.isatty() and _in_foreground(self.file):
+                    termios.tcsetattr(self.file, termios.TCSANOW, mode)
+
+        def suspend(number: int) -> None:
+            """Ctrl-Z hands the shell its terminal as it was."""
+            set_mode(before)
+            handler = signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+            signal.signal(number, handler)
+            set_mode(quiet)
+
+        set_mode(quiet)
+        try:
+            with on_signals(suspend, "SIGTSTP"):
+                yield
+        finally:
+            set_mode(before)
 
 
 def _in_foreground(terminal: TextIO) -> bool:

@@ -17,6 +17,7 @@ from midstream._cli.screen import Screen
 from midstream._cli.text import counted, visible
 from midstream.gadgets import AskUser
 
+_LOADING = "waiting for the model, which can take minutes on a CPU"
 _FRAME_SECONDS = 0.05
 _OPEN_CALLS_SHOWN = 8
 _GLIMPSE_CHARACTERS = 1_000
@@ -34,7 +35,7 @@ class Transcript(Hook):
         self._lasting: list[str] = []
         self._thoughts: list[str] = []
         self._object = ""
-        self._status = "waiting for the model"
+        self._status = ""
         self._latest: str | None = None  # the kind of the last lasting lines
         self._heard = False
         self._paused = False
@@ -70,7 +71,8 @@ class Transcript(Hook):
 
     def around(self, work: Run[Any] | Request | GadgetCall) -> nullcontext[Callable[[Step], None] | None]:
         if isinstance(work, Request):
-            self._status = "waiting for the model"
+            is_loading = work.model.provider == "local" and not self._heard
+            self._status = _LOADING if is_loading else "waiting for the model"
             return nullcontext(self._on_reply)
         if isinstance(work, GadgetCall) and work.invocation_id in self._calls:
             self._calls[work.invocation_id].started = time.monotonic()
@@ -183,8 +185,8 @@ class Transcript(Hook):
         if len(calls) > _OPEN_CALLS_SHOWN:
             busy.append(Text(f"  and {len(calls) - _OPEN_CALLS_SHOWN:,} more", "dim"))
         if self._status:
-            # Still until the model is first heard, since its download may be showing progress here.
-            busy.append(Text(f"{spinner() if self._heard else '·'} {self._status}", "dim"))
+            # The line keeps still where a download may be showing its progress.
+            busy.append(Text(f"{'·' if self._status == _LOADING else spinner()} {self._status}", "dim"))
         below = [line for item in busy for line in self.screen.lines(item)]
         if tail:
             return self._spaced("prose", tail) + (["", *below] if below else [])
