@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import shutil
 import subprocess
 from contextlib import asynccontextmanager
@@ -26,20 +25,9 @@ PACKAGE = "@ag-ui/client@1.0.5"
 def node_modules(tmp_path_factory):
     if not (shutil.which("node") and shutil.which("npm")):
         missing("Node is not installed")
-    if given := os.environ.get("MIDSTREAM_TEST_NODE_MODULES"):
-        return Path(given).resolve()
     folder = tmp_path_factory.mktemp("node")
-    command = [
-        "npm",
-        "install",
-        "--prefix",
-        folder,
-        "--no-package-lock",
-        "--ignore-scripts",
-        "--no-audit",
-        PACKAGE,
-    ]
-    if subprocess.run(command, capture_output=True).returncode:
+    flags = ["--prefix", folder, "--no-package-lock", "--ignore-scripts", "--no-audit"]
+    if subprocess.run(["npm", "install", *flags, PACKAGE], capture_output=True).returncode:
         missing(f"npm could not install {PACKAGE}")
     return folder / "node_modules"
 

@@ -4,6 +4,10 @@ import dataclasses
 from uuid import uuid4
 
 import pytest
+from temporalio import activity
+from temporalio.api.common.v1 import Payload
+from temporalio.client import Client
+from temporalio.converter import DataConverter, PayloadCodec
 
 from midstream import (
     GadgetContext,
@@ -62,3 +66,23 @@ def comparable(result):
     steps = [dataclasses.replace(step, results=timeless(step.results)) for step in result.steps]
     messages = [(m.role, m.text, m.calls, timeless(m.results)) for m in result.history.messages]
     return result.stop_reason, result.text, result.usage, result.cost, steps, messages
+
+
+class _Reversing(PayloadCodec):
+    def __init__(self, failing):
+        self.failing, self.records = failing, 0
+
+    async def encode(self, payloads):
+        if activity.in_activity() and len(payloads) > 1:
+            self.records += 1
+            if self.records in self.failing:
+                raise ConnectionError
+        return [Payload(metadata={"encoding": b"back"}, data=p.SerializeToString()[::-1]) for p in payloads]
+
+    async def decode(self, payloads):
+        return [Payload.FromString(p.data[::-1]) for p in payloads]
+
+
+async def coded_client(address, failing=()):
+    """A client with a codec. It fails, as a key service might, on the records numbered in `failing`."""
+    return await Client.connect(address, data_converter=DataConverter(payload_codec=_Reversing(failing)))

@@ -13,7 +13,11 @@ from uuid import uuid4
 
 import pytest
 from integrations.durable import worker as worker_program
+from integrations.durable.agents import coded_client, durable, executions
 from support.server import Call, Gate, Server, Stall
+
+from midstream import Agent, gadget
+from midstream.testing import ScriptedModel
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(240)]
 
@@ -170,6 +174,51 @@ async def test_a_worker_that_was_taken_for_dead_starts_no_call_and_changes_nothi
     assert cluster.ledger("start") == ["new"]
     assert outcomes(events) == {"new": "ok"}
     assert shown_text(events) == "New. End."
+
+
+async def test_a_turn_may_be_lost_at_any_record(address):
+    """The first run loses its first record, the next its second, and so on until none is lost."""
+
+    async def lose(record):
+        ran = []
+
+        async def work(item: str) -> None:
+            ran.append(item)
+            await asyncio.sleep(0)
+
+        def model(request):
+            step = sum(message.role == "assistant" for message in request.messages)
+            names = ("plain", "alone", "asking", "late") if step < 2 else ()
+            items = [(name, f"{name}-{uuid4().hex}") for name in names]
+            return [f"Step {step}. ", *(ScriptedModel.call(n, {"item": i}, id=i) for n, i in items)]
+
+        gadgets = [
+            gadget(work, name="plain"),
+            gadget(work, name="alone", exclusive=True),
+            gadget(work, name="asking", needs_approval=True),
+            gadget(work, name="late", eager=False),
+        ]
+        client, events = await coded_client(address, failing={record}), []
+        agent = durable(Agent(ScriptedModel(model, protocol="native"), gadgets=gadgets))
+        async with agent.worker(client):
+            run = await agent.start(client, "Go.")
+            async for event in run:
+                events.append(event)
+                if event.type == "approval_required":
+                    await run.approve(event.invocation_id)
+        told = outcomes(events)
+        assert len(ran) == len(set(ran))
+        assert all(told[item] in ("ok", "unknown") for item in ran)
+        assert all(item in ran for item, outcome in told.items() if outcome == "ok")
+        assert shown_text(events) == "Step 0. Step 1. Step 2. "
+        assert [step.number for step in events[-1].result.steps] == [1, 2, 3]
+        (history,) = await executions(client, run)
+        return any(event.HasField("activity_task_failed_event_attributes") for event in history)
+
+    lost = []
+    while all(lost):
+        lost += await asyncio.gather(*(lose(len(lost) + n) for n in range(1, 7)))
+    assert sum(lost) > 6
 
 
 async def test_fifty_runs_finish_when_one_of_two_workers_is_killed(cluster):
