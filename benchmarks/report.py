@@ -23,12 +23,18 @@ class Sample(list):
         return number(self.median) + (f" ±{spread:.0%}" if len(self) > 1 else "")
 
 
-def number(value):
-    return f"{value:,.0f}" if value >= 100 or isinstance(value, int) else f"{value:#.3g}"
+def number(value, digits=3):
+    if math.isnan(value):
+        return ""
+    return f"{value:,.0f}" if value >= 99.95 or isinstance(value, int) else f"{value:#.{digits}g}"
 
 
 def sample(rounds, key, scale=1):
     return Sample(figures[key] * scale for figures in rounds)
+
+
+def ratio(one, other):
+    return one.median / other.median
 
 
 def table(header, rows):
@@ -37,13 +43,31 @@ def table(header, rows):
 
 
 def targets(*rows):
-    """Each row is what is compared, the ratio measured, and the most that it may be."""
+    """Each row is what is compared, its figure, and the most that it may be. Without peers some have none."""
     verdicts = [
-        [what, f"{most:g}", number(ratio), "met" if ratio <= most else "**missed**"]
-        for what, ratio, most in rows
-        if not math.isnan(ratio)
+        [what, f"{most:g}", number(figure, 4), "met" if figure <= most else "**missed**"]
+        for what, figure, most in rows
+        if not math.isnan(figure)
     ]
     return table(["Target", "At most", "Measured", "Verdict"], verdicts)
+
+
+def not_measured(why):
+    return f"**Not measured:** {why}."
+
+
+def summary():
+    """The count of the verdicts in the page, and each miss. It holds after a run of some sections too."""
+    page = PAGE.read_text("utf-8").partition("<!-- /summary -->")[2]
+    verdicts = re.findall(r"(?m)^\| (.+) \| (.+) \| (.+) \| (met|\*\*missed\*\*) \|$", page)
+    misses = [
+        f"- **Missed:** {what} is {measured}, against at most {most}."
+        for what, most, measured, verdict in verdicts
+        if verdict != "met"
+    ]
+    gaps = [f"- {line}" for line in page.splitlines() if line.startswith("**Not measured:**")]
+    count = f"{len(verdicts) - len(misses)} of the {len(verdicts)} targets on this page are met."
+    return "\n".join([count, "", *misses, *gaps]).strip()
 
 
 def publish(section, text):

@@ -17,6 +17,8 @@ import contenders
 import scenes
 from scenes import Job
 
+LANES = 50  # runs at a time in the soak
+
 calls = []  # the text and the starting time of each call that a gadget got
 
 
@@ -92,7 +94,7 @@ async def converse(url, job, contender="midstream", **options):
         check("number of calls", len(calls), len(texts))
         return {"delay": statistics.median(started - float(sent) for sent, started in calls)}
     check("calls", sorted(text for text, _ in calls), sorted(texts))
-    if job.scene == "text" and len(chunks) < job.size * 0.999:
+    if job.scene == "text" and len(chunks) < job.size:
         raise AssertionError(f"{job.size} chunks were merged into {len(chunks)}")
     return figures
 
@@ -207,7 +209,7 @@ async def long_run(url, job, **options):
 
 
 async def soak(url, runs):
-    """One client, fifty runs at a time. A tenth are cancelled in mid-reply, and a tenth lose their socket."""
+    """One client. A tenth of the runs are cancelled in mid-reply, and a tenth lose their socket."""
     agent, job, rows = contenders.midstream_agent(url, [echo]), Job("steps", 1), []
 
     async def one(number):
@@ -227,7 +229,7 @@ async def soak(url, runs):
 
     for fifth in range(1, 6):
         numbers = iter(range(runs // 5))
-        await asyncio.gather(*(lane(numbers) for _ in range(50)))
+        await asyncio.gather(*(lane(numbers) for _ in range(LANES)))
         calls.clear()
         await asyncio.sleep(0.1)
         gc.collect()

@@ -22,7 +22,8 @@ def python(*arguments):
 
 
 def test_our_side_runs_at_a_tiny_size_and_writes_nothing():
-    sections = ["peers", "paths", "objects", "memory", "crowd", "long", "soak", "versions"]
+    sections = ["peers", "overlap", "paths", "objects", "memory", "crowd", "long", "soak", "edits"]
+    sections += ["versions"]
     page = (ROOT / "docs" / "benchmarks.md").read_text("utf-8")
     done = python("run.py", "--tiny", *sections)
     assert done.returncode == 0, done.stderr
@@ -45,7 +46,26 @@ asyncio.run(trials.converse(None, scenes.Job("text", 2), "lossy"))
     assert "Wrong text: got 'The ', wanted 'The sun '" in python("-c", code).stderr
 
 
-def test_the_edit_benchmark_runs_at_a_tiny_size():
-    done = python("edits.py", "--tiny")
-    assert done.returncode == 0, done.stderr
-    assert "20-line miss in 500 lines" in done.stdout
+def test_a_run_replaces_its_section_and_the_summary_names_misses_and_failures(tmp_path):
+    page = tmp_path / "page.md"
+    marks = [f"<!-- {name} -->\nold\n<!-- /{name} -->" for name in ("summary", "crowd", "soak")]
+    page.write_text("\nProse.\n".join(marks), "utf-8")
+    code = """
+import pathlib, sys, report, run
+
+report.PAGE = pathlib.Path(sys.argv[1])
+run.SECTIONS["crowd"] = lambda: [report.targets(("CPU", 1.6, 1.5), ("Memory", 1.5, 1.5))]
+run.SECTIONS["soak"] = lambda: 1 / 0
+sys.argv[1:] = ["soak", "crowd"]
+run.main()
+"""
+    done = python("-c", code, page)
+    assert done.returncode == 1
+    assert "These sections failed: soak." in done.stderr
+    text = page.read_text("utf-8")
+    summary = text.partition("<!-- /summary -->")[0]
+    assert "1 of the 2 targets" in summary
+    assert "CPU is 1.600, against at most 1.5" in summary
+    assert "`scripts/benchmark soak` failed" in summary
+    assert "old" not in text
+    assert text.count("Prose.") == 2
