@@ -10,7 +10,7 @@ import threading
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.runs import Probe, assert_continuable, call, events_of, scripted, statuses, told, types
+from support.runs import Probe, assert_continuable, call, events_of, scripted, settle, statuses, told, types
 from support.server import MODELS, Call, Server, block
 
 from midstream import (
@@ -19,6 +19,7 @@ from midstream import (
     History,
     IncompleteRun,
     Midstream,
+    Stop,
     StreamInterrupted,
     UsageError,
     gadget,
@@ -173,6 +174,36 @@ async def test_a_break_while_a_person_decides_interrupts_the_call():
     reply = [PAY, asked, StreamInterrupted("Broke.", retry_after=0)]
     agent = scripted(reply, "Done", gadgets=[Probe("pay", needs_approval=True).gadget], approve=approve)
     assert statuses(await agent.run("Go")) == {"a": "interrupted"}
+
+
+@pytest.mark.parametrize("ending", [StreamInterrupted("Broke.", retry_after=0), Stop("length")])
+async def test_an_approval_that_lapsed_while_the_reader_decided_can_be_given_and_runs_nothing(ending):
+    asked, probe = asyncio.Event(), Probe("pay", needs_approval=True)
+    run = scripted([PAY, asked, ending], "Done", gadgets=[probe.gadget]).run("Go")
+    async for event in run:
+        if event.type == "approval_required":
+            asked.set()
+            await settle()
+            run.approve("a")
+    assert (statuses(run.result), probe.ran) == ({"a": "interrupted"}, [])
+
+
+async def test_a_late_answer_does_not_reach_the_gadgets_next_question():
+    shown = asyncio.Event()
+
+    async def impatient(context: GadgetContext) -> str:
+        first = asyncio.ensure_future(context.ask_human("Name?"))
+        await shown.wait()
+        first.cancel()
+        return await context.ask_human("Age?")
+
+    run = scripted(call("impatient"), "Done", gadgets=[impatient]).run("Go")
+    async for event in run:
+        if event.type == "human_input_required":
+            shown.set()
+            await settle()
+            run.answer(event.invocation_id, f"To {event.question}")
+    assert run.result.gadget_results[0].result == "To Age?"
 
 
 @pytest.fixture

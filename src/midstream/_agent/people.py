@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TypeAlias, TypeGuard
+from typing import TypeAlias
 
 from midstream._agent.feed import Feed
 from midstream._core.errors import UsageError
@@ -32,7 +32,9 @@ class Desk:
         parent: Relay | None,
         fail: Callable[[Exception], None],
     ) -> None:
-        self.open: dict[str, tuple[OpenRequest, asyncio.Future[Answer]]] = {}
+        # What the reader has yet to answer or pass over, oldest first, by the request's identity. A request
+        # stays when its asker gives up, since the reader cannot know that before it takes the next event.
+        self.open: dict[int, tuple[OpenRequest, asyncio.Future[Answer]]] = {}
         self._feed = feed
         self._approve = approve
         self._ask_human = ask_human
@@ -48,46 +50,41 @@ class Desk:
                 self._fail(error)
                 return None
         answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        self.open[request.invocation_id] = request, answer
+        self.open[id(request)] = request, answer
         self._feed.put(request)
         if not self._feed.wanted:
             self.pass_over(request)
-        try:
-            return await answer
-        finally:
-            self.open.pop(request.invocation_id, None)
+        return await answer
 
     def answer(self, invocation_id: str, event_type: str, answer: Answer) -> None:
         """May be called from any thread."""
         kind = "approval" if event_type == "approval_required" else "question"
-        entry = self.open.get(invocation_id)
-        if entry is None:
+        request = next((r for r, _ in list(self.open.values()) if r.invocation_id == invocation_id), None)
+        if request is None:
             raise UsageError(
                 f"No {kind} with the id {invocation_id!r} is open to the reader. Answer each once, before "
                 "taking the next event, and only if the agent has no callback for it. Answer a paused run "
                 "with agent.run(history=..., answers=...)."
             )
-        if entry[0].type != event_type:
+        if request.type != event_type:
             way = "run.answer" if kind == "approval" else "run.approve or run.deny"
             raise UsageError(f"The request {invocation_id!r} is no {kind}. Use {way}.")
-        self._resolve(entry[0], _checked(entry[0], answer))
+        self._resolve(request, _checked(request, answer))
 
-    def is_open(self, request: object) -> TypeGuard[OpenRequest]:
-        entry = self.open.get(getattr(request, "invocation_id", ""))
-        return entry is not None and entry[0] is request
+    def is_open(self, event: object) -> bool:
+        return id(event) in self.open
 
     def pass_over(self, event: object) -> None:
         """The reader has moved on from `event`. If that is an open request, nobody will answer it."""
-        if self.is_open(event):
-            self._resolve(event, None)
+        self._resolve(event, None)
 
     def pass_over_all(self) -> None:
         for request, _ in list(self.open.values()):
             self._resolve(request, None)
 
-    def _resolve(self, request: OpenRequest, answer: Answer) -> None:
-        if entry := self.open.pop(request.invocation_id, None):
-            future = entry[1]
+    def _resolve(self, event: object, answer: Answer) -> None:
+        _, future = self.open.pop(id(event), (None, None))
+        if future and not future.done():
             future.get_loop().call_soon_threadsafe(
                 lambda: None if future.done() else future.set_result(answer)
             )
