@@ -1,14 +1,17 @@
 """From a function or a schema to a gadget."""
 
+import asyncio
 import contextvars
 import datetime
 import functools
 import socket
+import threading
+from pathlib import PurePosixPath
 from typing import Annotated
 
 import pytest
 from pydantic import BaseModel, Field
-from support.runs import call, scripted
+from support.runs import Probe, call, scripted
 
 from midstream import Agent, Gadget, GadgetContext, GadgetError, UsageError, gadget
 
@@ -118,6 +121,32 @@ def test_with_options_leaves_the_original():
     assert (floppy_disk.with_options(timeout=3).timeout, floppy_disk.timeout) == (3, None)
 
 
+async def test_a_sync_gadgets_lazy_result_is_made_in_its_thread():
+    def threads():
+        yield threading.current_thread() is threading.main_thread()
+
+    assert (await gadget(threads).invoke()).result == "[false]"
+
+
+async def test_an_undecodable_file_name_in_a_result_does_not_fail_the_call():
+    def names():
+        return {"files": ["caf\udce9", PurePosixPath("é\udce9")]}
+
+    assert (await gadget(names).invoke()).result == '{"files":["caf\ufffd","é\ufffd"]}'
+
+
+async def test_a_function_that_returns_a_coroutine_is_stopped_like_an_async_one():
+    probe = Probe(held=["a"])
+    work = Gadget(name="work", execute=lambda: probe.gadget("a"))
+    async with scripted(call("work"), gadgets=[work]).run("Go") as run:
+        await probe.started("a").wait()
+    assert "thread" not in run.result.gadget_results[0].error
+
+
+async def yielding():
+    yield "a"
+
+
 def untyped(value): ...
 def opaque(connection: socket.socket): ...
 def starred(*values: int): ...
@@ -132,6 +161,14 @@ def undefined(value: "Missing"): ...  # noqa: F821
         (lambda: gadget(starred), "'values'.*by name"),
         (lambda: gadget(undefined), "'Missing' is not defined"),
         (lambda: gadget(lambda: 1), "Give name="),
+        (lambda: gadget(yielding), "one result"),
+        (lambda: Agent(gadgets=[Trip]), "Trip is a class"),
+        (lambda: Agent(gadgets=[functools.partial(floppy_disk, round_up=False)]), "would lose its options"),
+        (lambda: gadget(timout=1), "Did you mean 'timeout'"),
+        (lambda: floppy_disk.with_options(needs_approval=None), "needs_approval of 'FloppyDisk' must be"),
+        (lambda: floppy_disk.with_options(exclusive="no"), "must be True or False"),
+        (lambda: floppy_disk.with_options(description=None), "must be a string"),
+        (lambda: asyncio.run(floppy_disk.invoke('{"megabytes": 1}')), "parameters must be a dict"),
         (lambda: floppy_disk.with_options(timeout=0), "above 0"),
         (lambda: floppy_disk.with_options(exclusiv=True), "Did you mean 'exclusive'"),
         (lambda: Gadget(name="a", schema={"type": "string"}, execute=print), "must describe an object"),

@@ -74,6 +74,10 @@ def test_a_damaged_or_newer_history_gets_a_clear_error(words):
 def test_plain_turns_are_checked():
     with pytest.raises(UsageError, match=r"messages\[1\]"):
         History.from_messages([{"role": "user", "content": "Hi"}, {"role": "tool", "content": "x"}])
+    with pytest.raises(UsageError, match="messages must be a list"):
+        History.from_messages(None)
+    with pytest.raises(UsageError, match=r"messages\[0\].*Only a user's"):
+        History.from_messages([{"role": "system", "content": [Image("https://example.com/a.png")]}])
 
 
 def test_an_image_is_known_by_its_content(tmp_path):

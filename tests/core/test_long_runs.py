@@ -24,6 +24,14 @@ async def test_an_oversized_result_is_cut_to_its_head_and_tail():
     assert len(told(agent)) < 201_000
 
 
+async def test_a_task_that_opens_with_a_note_outlasts_compaction():
+    task = "[Note: I am in a hurry] Read every page."
+    agent = scripted(*[call("page")] * 40, "Done", gadgets=[page], context_window=3_000, max_steps=50)
+    events = await events_of(agent.run(task))
+    assert any(event.steps_removed for event in events if event.type == "compaction")
+    assert task in told(agent)
+
+
 @pytest.mark.parametrize("known_window", [32_000, None])
 async def test_500_steps_fit_a_32000_token_window(known_window):
     def provider(request):

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from support.server import WIRES, Call, Server, Thinking
 from typing_extensions import TypedDict
 
+from midstream import Agent, Midstream
 from midstream._core.errors import UsageError
 from midstream._core.messages import GadgetCall, Image, Message, ProviderData, Text, prompt_message
 from midstream._core.model import GadgetSpec, Markers
@@ -209,6 +210,16 @@ async def test_provider_options_merge_add_tools_and_remove_fields():
     assert "systemInstruction" not in body
     with pytest.raises(UsageError, match="provider_options"):
         await sent("chat", provider_options={"seed": object()})
+
+
+@pytest.mark.parametrize("model", ["anthropic:claude-haiku-4-5", "gemini:gemini-2.5-flash"])
+def test_a_misspelt_effort_does_not_become_the_largest_budget(model):
+    with Server(["Hi"]) as server:
+        agent = Agent(model, client=Midstream(base_url=server.url))
+        with pytest.raises(UsageError, match="Did you mean 'low'"):
+            agent.with_options(reasoning="lwo").run("Go").wait()
+        agent.with_options(reasoning="max").run("Go").wait()
+    assert b"24576" in server.requests[0].raw
 
 
 @pytest.mark.parametrize(

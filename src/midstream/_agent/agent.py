@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, Literal, Self, TypedDict, Unpack, overload
 
@@ -20,8 +20,9 @@ from midstream._agent.object_stream import ObjectStream, StepHandler, SyncObject
 from midstream._agent.output import OutputType, output_type
 from midstream._agent.people import Answerer, Approver
 from midstream._agent.run import Run
-from midstream._agent.settings import GadgetLike, GadgetList, as_prices, check_kind, check_names, check_number
+from midstream._agent.settings import GadgetLike, GadgetList, as_prices
 from midstream._agent.subagent import delegate
+from midstream._core.checks import check_function, check_kind, check_names, check_number
 from midstream._core.encoding import well_formed
 from midstream._core.errors import UsageError
 from midstream._core.history import History
@@ -29,7 +30,7 @@ from midstream._core.messages import Prompt, prompt_message
 from midstream._core.model import Markers, Model, ModelInfo, Request
 from midstream._core.results import RunResult, require_done
 from midstream._core.usage import Prices
-from midstream._gadget import Gadget, GadgetContext
+from midstream._gadget import Gadget, GadgetContext, gadget
 from midstream._gadget.gadget import GadgetOptions
 
 T = TypeVar("T", default=Any)
@@ -103,17 +104,22 @@ class Agent:
     _gadget_characters: int = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.model, str | None) or hasattr(self.model, "stream")):
+        is_model = hasattr(self.model, "stream") and hasattr(self.model, "info")
+        if not (is_model or isinstance(self.model, str | None)):
             raise UsageError(f"model must be a name such as 'openai:gpt-4o', or a Model; got {self.model!r}.")
         check_kind("system_prompt", self.system_prompt, str | None, "a string")
         check_kind("client", self.client, Midstream | None, "a Midstream")
         check_kind("markers", self.markers, Markers, "Markers(start=..., argument=..., end=...)")
-        check_kind("reasoning", self.reasoning, str | int | None, "an effort or a number of tokens")
+        check_kind("eager", self.eager, bool, "True or False")
+        if isinstance(self.reasoning, bool) or not isinstance(self.reasoning, str | int | None):
+            raise UsageError(
+                f"reasoning must be an effort such as 'low', or a number of tokens; got {self.reasoning!r}."
+            )
         check_kind("provider_options", self.provider_options, Mapping | None, "a dict")
         check_kind("hooks", self.hooks, Iterable, "a list of hooks")
         check_names([str(self.protocol)], ("auto", "blocks", "native"), "protocol")
-        for name in ("approve", "ask_human"):
-            check_kind(name, getattr(self, name), Callable | None, "a function")  # type: ignore[arg-type]
+        check_function("approve", self.approve)
+        check_function("ask_human", self.ask_human)
         for name in ("max_steps", "max_concurrency", "max_tokens", "context_window"):
             check_number(
                 name, getattr(self, name), whole=True, optional=name in ("max_tokens", "context_window")
@@ -126,7 +132,7 @@ class Agent:
             provider_options=self.provider_options and dict(self.provider_options),
             _hooks=Hooks(hooks),
             _prices=as_prices(self.prices),
-            _gadgets_by_name={gadget.name: gadget for gadget in self.gadgets},
+            _gadgets_by_name={g.name: g for g in self.gadgets},
             _gadget_characters=len(to_json([(g.name, g.description, g.schema) for g in self.gadgets])),
         )
 
@@ -219,6 +225,7 @@ class Agent:
         given: dict[str, Any] = dict(options)
         agent = self.with_options(max_steps=given.pop("max_steps", 5))
         on_step_finish = given.pop("on_step_finish", None)
+        check_function("on_step_finish", on_step_finish)
         return ObjectStream(agent.run(messages, output=output, **given), on_step_finish)
 
     @overload
@@ -289,7 +296,7 @@ class Agent:
             """
             return await delegate(self, task, context)
 
-        return Gadget(execute=sub_agent, **options)
+        return gadget(sub_agent, **options)
 
     @property
     def _client(self) -> Midstream:
@@ -305,7 +312,7 @@ class Agent:
             model=model,
             messages=(),
             system=well_formed(system),
-            gadgets=tuple(gadget._spec for gadget in self.gadgets),
+            gadgets=tuple(g._spec for g in self.gadgets),
             markers=self.markers if protocol == "blocks" else None,
             output_schema=output.schema if output else None,
             temperature=self.temperature,

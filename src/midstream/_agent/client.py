@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from midstream._agent.background import Stream
 from midstream._agent.retries import Pacer
-from midstream._agent.settings import check_number
+from midstream._core.checks import check_number
 from midstream._core.errors import StreamInterrupted, UsageError
 from midstream._core.history import History
 from midstream._core.messages import Prompt

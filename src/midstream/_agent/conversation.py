@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from pydantic_core import to_json
 
+from midstream._core.checks import check_kind
 from midstream._core.errors import UsageError
 from midstream._core.history import HeldCall, History, check_history
 from midstream._core.messages import (
@@ -24,8 +25,7 @@ from midstream._core.messages import (
     prompt_message,
 )
 
-NOTE_PREFIX = "[Note: "
-
+_NOTE_PREFIX = "[Note: "
 # What a block's header can carry. A sub-agent's ids are told from ours by a "/".
 _USABLE_ID = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 _IMAGE_CHARACTERS = 4_000
@@ -34,7 +34,7 @@ _PART_CHARACTERS = 40
 
 def note(text: str) -> Message:
     """Words of ours to the model, which must not be taken for the user's task."""
-    return Message("user", (Text(f"{NOTE_PREFIX}{text}]"),))
+    return Message("user", (Text(f"{_NOTE_PREFIX}{text}]"),))
 
 
 def size_of(message: Message) -> int:
@@ -72,11 +72,14 @@ class Conversation:
         answers: Mapping[str, str | bool] | None,
         gadget_names: Collection[str],
     ) -> None:
+        check_kind("answers", answers, Mapping | None, "a dict from invocation ids to answers")
         if history is None:
+            if answers:
+                raise UsageError("answers settle a paused run. Pass history=result.history with them.")
             history = History()
-        elif not isinstance(history, History):
+        elif not (isinstance(history, History) and all(isinstance(m, Message) for m in history.messages)):
             raise UsageError(
-                f"history must be a History; got {type(history).__name__}. "
+                f"history must be a History of Messages; got {type(history).__name__}. "
                 "Use result.history, History.from_json(text) or History.from_messages([...])."
             )
         check_history(history)
@@ -148,7 +151,8 @@ class Conversation:
 
 
 def is_note(message: Message) -> bool:
-    return message.role == "user" and message.text.startswith(NOTE_PREFIX)
+    text = message.text if message.role == "user" else ""
+    return text.startswith(_NOTE_PREFIX) and text.endswith("]")
 
 
 def _take_open_step(messages: list[Message], held: Iterable[HeldCall]) -> OpenStep | None:

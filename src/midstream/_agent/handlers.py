@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import AsyncIterable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypedDict, Unpack
 
 from midstream._agent.run import Run
-from midstream._agent.settings import check_names
+from midstream._core.checks import check_function, check_kind, check_names
 from midstream._core.events import ApprovalRequiredEvent, Event, HumanInputRequiredEvent, RetryEvent
 from midstream._core.messages import GadgetCall, GadgetResult
 from midstream._core.results import Output, RunResult, require_done
@@ -30,14 +30,19 @@ class EventHandlers(TypedDict, total=False):
 
 
 _ARGUMENT = {"text": "content", "gadget_call": "call", "gadget_result": "result"}
+_A_RUN = "what agent.run() returns"
 
 
 async def run_with_handlers(
     run: Run[Output], handlers: EventHandlers | None = None, **more: Unpack[EventHandlers]
 ) -> RunResult[Output]:
     """Consume a run, calling a handler for each event. A handler's exception stops it and is raised."""
+    check_kind("run", run, Run, _A_RUN)
+    check_kind("handlers", handlers, Mapping | None, "EventHandlers(on_text=...)")
     given: dict[str, Any] = {**(handlers or {}), **more}
     check_names(given, EventHandlers.__annotations__, "handler")
+    for name, handler in given.items():
+        check_function(name, handler)
     by_type = {name.removeprefix("on_"): handler for name, handler in given.items() if handler}
     desk, events = run._loop.desk, aiter(run)
     async with run:
@@ -70,6 +75,7 @@ async def collect_events(
     run: Run[Any], *, text: bool = True, gadget_calls: bool = True, gadget_results: bool = True
 ) -> CollectedEvents:
     """Consume a run, and keep the kinds of event that are asked for."""
+    check_kind("run", run, AsyncIterable, _A_RUN)
     collected = CollectedEvents()
     async for event in run:
         if event.type == "gadget_call" and gadget_calls:
@@ -83,11 +89,10 @@ async def collect_events(
 
 async def collect_text(run: Run[Any]) -> str:
     """A run's text, with a line break between steps. Raises `IncompleteRun` unless it ends `done`."""
+    check_kind("run", run, AsyncIterable, _A_RUN)
     steps: list[list[str]] = [[]]
     async for event in run:
-        if event.type == "text":
-            steps[-1].append(event.content)
-        elif event.type == "step_finish":
+        if event.type == "step_finish":
             steps.append([])
         else:
             _follow_text(steps[-1], event)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 from collections.abc import Callable, Hashable
 from functools import cached_property, lru_cache
@@ -38,7 +39,7 @@ class OutputType:
         if isinstance(given, dict):
             check_schema_nesting(given, _WHAT)
             self.validator = SchemaValidator(_object(given, "") if _is_shorthand(given) else given, _WHAT)
-        elif isinstance(given, str | list) or given is None:
+        elif isinstance(given, str | list | None) or inspect.isroutine(given):
             raise UsageError(
                 f"The output must be a type, a JSON Schema dict or a field shorthand; got {given!r}."
             )

@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic_core import ValidationError
 
+from midstream._core.checks import check_kind
 from midstream._core.encoding import Serializable
 from midstream._core.errors import HistoryError, UsageError
 from midstream._core.messages import (
@@ -88,6 +89,7 @@ class History(Serializable):
     @classmethod
     def from_messages(cls, messages: Iterable[Mapping[str, Any]]) -> History:
         """A history of plain turns, each `{"role": "system" | "user" | "assistant", "content": ...}`."""
+        check_kind("messages", messages, Iterable, "a list of dicts")
         turns = []
         for index, message in enumerate(messages):
             if not isinstance(message, Mapping) or message.get("role") not in ("system", "user", "assistant"):
@@ -101,9 +103,9 @@ class History(Serializable):
                 raise UsageError(
                     f"messages[{index}]['content'] must be text or a list of texts and images, not empty."
                 ) from None
-        history = cls(tuple(turns))
-        check_history(history)
-        return history
+            if message["role"] != "user" and any(isinstance(part, Image) for part in turns[-1].parts):
+                raise UsageError(f"messages[{index}] has an image. Only a user's message can have one.")
+        return cls(tuple(turns))
 
 
 def check_history(history: History) -> None:

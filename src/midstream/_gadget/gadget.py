@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import copy
 import functools
+import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from types import MethodType
@@ -13,7 +14,8 @@ from typing import Any, Concatenate, Generic, Self, TypeAlias, TypedDict, Unpack
 from pydantic_core import to_json
 from typing_extensions import ParamSpec, TypeVar
 
-from midstream._core.errors import UsageError, did_you_mean
+from midstream._core.checks import check_kind, check_names, check_number
+from midstream._core.errors import UsageError
 from midstream._core.messages import GadgetCall, GadgetResult
 from midstream._core.model import GadgetSpec
 from midstream._gadget import signature
@@ -69,8 +71,7 @@ class Gadget(Generic[P, R]):
         needs_approval: ApprovalRule = False,
         idempotent: bool = False,
     ) -> None:
-        if not callable(execute):
-            raise UsageError(f"{execute!r} is not a gadget. Pass a typed function, or a Gadget.")
+        _check_body(execute)
         functools.update_wrapper(self, execute, updated=())
         documented, notes = signature.describe(execute)
         self.execute = execute
@@ -97,9 +98,7 @@ class Gadget(Generic[P, R]):
 
     def with_options(self, **options: Unpack[GadgetOptions]) -> Self:
         """A copy with some options changed: `RunCommand.with_options(needs_approval=True)`."""
-        known = GadgetOptions.__annotations__
-        for option in options.keys() - known:
-            raise UsageError(f"A gadget has no option {option!r}.{did_you_mean(option, known)}")
+        check_names(options, GadgetOptions.__annotations__, "gadget option")
         changed = copy.copy(self)
         vars(changed).update(options)
         changed._settle()
@@ -108,6 +107,7 @@ class Gadget(Generic[P, R]):
     async def invoke(self, parameters: Mapping[str, Any] | None = None, *, deps: Any = None) -> GadgetResult:
         """Validate and run one call with no model. Nobody is asked for approval."""
         self._require_bound()
+        check_kind("parameters", parameters, Mapping | None, "a dict")
         call = GadgetCall(self.name, self._respell(parameters or {}), "call_1")
         try:
             keywords = self._validate(call.parameters)
@@ -144,8 +144,13 @@ class Gadget(Generic[P, R]):
                 f"{self.name!r} cannot name a gadget. Give name= up to 64 letters, digits, '_' or '-', "
                 "starting with a letter."
             )
-        if self.timeout is not None and not (isinstance(self.timeout, int | float) and self.timeout > 0):
-            raise UsageError(f"The timeout of {self.name!r} must be seconds above 0; got {self.timeout!r}.")
+        of = f"of {self.name!r}"
+        check_kind(f"The description {of}", self.description, str, "a string")
+        check_number(f"The timeout {of}, in seconds,", self.timeout)
+        for option in ("exclusive", "eager", "idempotent"):
+            check_kind(f"{option} {of}", getattr(self, option), bool, "True or False")
+        if not callable(self.needs_approval):
+            check_kind(f"needs_approval {of}", self.needs_approval, bool, "True, False or a predicate")
         self._spec = GadgetSpec(self.name, self.description, self._validator.schema)
 
     def _require_bound(self) -> None:
@@ -161,7 +166,7 @@ class Gadget(Generic[P, R]):
         return snake_case if snake_case in known else name
 
     def _respell(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
-        respelled = {self._spelling(name): value for name, value in parameters.items()}
+        respelled = {self._spelling(str(name)): value for name, value in parameters.items()}
         return respelled if len(respelled) == len(parameters) else dict(parameters)
 
     def _validate(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -174,6 +179,24 @@ class Gadget(Generic[P, R]):
             names = [n if n in required else f"{n} (optional)" for n in self.schema.get("properties", ())]
             takes = f"It takes: {', '.join(names)}." if names else "It takes no parameters."
             raise ValueError(f"Invalid parameters for {self.name}: {problem}. {takes}") from None
+
+
+def _check_body(execute: object) -> None:
+    """Refuse what can be called, but would silently do something other than its author meant."""
+    if not callable(execute):
+        raise UsageError(f"{execute!r} is not a gadget. Pass a typed function, or a Gadget.")
+    if isinstance(execute, type):
+        raise UsageError(f"{execute.__name__} is a class, not a gadget. Pass the methods of an instance.")
+    if inspect.isasyncgenfunction(execute):
+        raise UsageError(
+            f"{execute!r} yields, and a gadget has one result. Return it, and report on the way with "
+            "GadgetContext.progress."
+        )
+    if isinstance(execute, functools.partial) and isinstance(execute.func, Gadget):
+        raise UsageError(
+            f"A partial of the gadget {execute.func.name!r} would lose its options, such as needs_approval. "
+            "Give them again: gadget(partial(the_gadget.execute, ...), name=..., needs_approval=...)."
+        )
 
 
 def _given_validator(schema: type[Any] | dict[str, Any], name: str) -> Validator:
@@ -201,6 +224,7 @@ def gadget(function: Callable[P, R], /, **options: Unpack[GadgetOptions]) -> Gad
 def gadget(**options: Unpack[GadgetOptions]) -> Callable[[Callable[P, R]], Gadget[P, R]]: ...
 def gadget(function: Callable[..., Any] | None = None, /, **options: Unpack[GadgetOptions]) -> Any:
     """Make a typed function a gadget. Use it bare, or with any of `Gadget`'s options."""
+    check_names(options, GadgetOptions.__annotations__, "gadget option")
     if function is None:
         return functools.partial(gadget, **options)
     if isinstance(function, Gadget):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import inspect
+import json
 import logging
 import threading
 import time
@@ -13,7 +14,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from pydantic_core import to_json
+from pydantic_core import to_jsonable_python
 
 from midstream._core.errors import GadgetError
 from midstream._core.messages import GadgetResult, Status
@@ -34,23 +35,32 @@ async def call_unblocked(function: Callable[..., Any], /, *args: Any, **keywords
     """Await an async function. Give a sync one a thread, so that it may block."""
     if inspect.iscoroutinefunction(function):
         return await function(*args, **keywords)
-    return await _in_thread(partial(function, *args, **keywords), Future())
+    return await awaited(await _in_thread(partial(function, *args, **keywords), Future()))
 
 
 async def execute(gadget: Gadget[..., Any], keywords: dict[str, Any], host: Host) -> GadgetResult:
     """Run a gadget on validated keywords. Cancelling gives an `interrupted` result, and does not raise."""
     if gadget._context_parameter:
         keywords = {**keywords, gadget._context_parameter: GadgetContext(host)}
-    thread: Future[Any] = Future()
+
+    def run_sync_body() -> Any:
+        # A lazy result, such as a generator, does its work only as it is written out.
+        value = gadget.execute(**keywords)
+        return value if inspect.isawaitable(value) else _as_text(value)
+
+    thread: Future[Any] | None = None  # while one has the call
     started = time.perf_counter()
     status: Status = "error"
     try:
         async with asyncio.timeout(gadget.timeout) as host.deadline:
             if inspect.iscoroutinefunction(gadget.execute):
-                value = await gadget.execute(**keywords)
+                value = gadget.execute(**keywords)
             else:
-                value = await _in_thread(partial(gadget.execute, **keywords), thread)
-        status, text = "ok", value if isinstance(value, str) else _as_json(value)
+                thread = Future()
+                value = await _in_thread(run_sync_body, thread)
+                thread = None
+            value = await awaited(value)
+        status, text = "ok", _as_text(value)
     except asyncio.CancelledError as error:
         status, text = "interrupted", _cut_short("was interrupted while it ran", error, thread)
     except (KeyboardInterrupt, GeneratorExit):
@@ -70,12 +80,16 @@ def error_text(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
-def _as_json(value: object) -> str:
-    return to_json(value, fallback=str, bytes_mode="base64").decode()
+def _as_text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    # pydantic's own writer refuses the lone surrogates that undecodable file names bring.
+    data = to_jsonable_python(value, fallback=str, bytes_mode="base64")
+    return json.dumps(data, ensure_ascii=False, separators=(",", ":"))
 
 
-def _cut_short(how: str, error: BaseException, thread: Future[Any]) -> str:
-    if thread.running() or (thread.done() and not thread.cancelled()):
+def _cut_short(how: str, error: BaseException, thread: Future[Any] | None) -> str:
+    if thread and (thread.running() or (thread.done() and not thread.cancelled())):
         return f"The call {how}. Its thread could not be stopped, so its outcome is unknown."
     return "\n".join(
         [f"The call {how}, and may have done part of its work.", *getattr(error, "__notes__", ())]
@@ -96,4 +110,4 @@ async def _in_thread(function: Callable[[], Any], outcome: Future[Any]) -> Any:
     value, error = await asyncio.wrap_future(outcome)
     if error is not None:
         raise error
-    return await awaited(value)
+    return value

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from pydantic_core import to_json
 
+from midstream._core.checks import check_names
 from midstream._core.messages import Message, Part, ProviderData, Text, derived
 from midstream._core.model import CallDelta, Delta, GadgetSpec, Request, Stop
 from midstream._models.hosts import Host
@@ -18,6 +19,7 @@ from midstream._models.schemas import Json, tool_schema
 log = logging.getLogger("midstream.models")
 
 _BUDGETS = {"none": 0, "minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576}
+_BUDGETS["max"] = _BUDGETS["xhigh"]
 _USUAL_ID = re.compile(r"[\w-]{1,40}", re.ASCII)
 
 
@@ -108,7 +110,10 @@ def effort(reasoning: str | int) -> str:
 
 def budget(reasoning: str | int) -> int:
     """`reasoning` as a number of tokens."""
-    return reasoning if isinstance(reasoning, int) else _BUDGETS.get(reasoning.lower(), _BUDGETS["xhigh"])
+    if isinstance(reasoning, int):
+        return reasoning
+    check_names([reasoning.lower()], _BUDGETS, "reasoning effort")
+    return _BUDGETS[reasoning.lower()]
 
 
 def temperature(request: Request, *, refused: bool) -> float | None:
