@@ -4,6 +4,7 @@ import asyncio
 import enum
 import json
 from dataclasses import dataclass
+from typing import Any
 
 import pytest
 from pydantic import BaseModel
@@ -56,6 +57,8 @@ async def stream_of(*replies, output=Weather, gadgets=(), **options):
         (Weather | Point, '{"x": 1}', Point(1)),
         (Mood, '"glad"', Mood.GLAD),
         (Mood, "glad", Mood.GLAD),
+        (Mood, 'The mood is: "glad".', Mood.GLAD),
+        (str, 'She said: "go"', 'She said: "go"'),
         (int, "The count is: 42.", 42),
         (Point | None, "null", None),
         ({"type": "array", "items": {"type": "integer"}}, "[1, 2]", [1, 2]),
@@ -86,6 +89,27 @@ async def test_a_fence_or_a_lead_in_is_tolerated(reply, gadgets):
     stream = await stream_of(list(reply), gadgets=gadgets)
     assert "".join([chunk async for chunk in stream.text_stream]) == OSLO
     assert (await stream.object).city == "Oslo"
+
+
+@pytest.mark.parametrize("output", [Any, Weather | str, list[int] | str])
+@pytest.mark.parametrize("wrapping", ["{}", " ```json\n{}\n```"])
+async def test_brackets_inside_a_string_answer_are_not_taken_for_the_answer(output, wrapping):
+    answer = '"See [1] and {}."'
+    stream = await stream_of(list(wrapping.format(answer)), output=output)
+    assert [chunk async for chunk in stream.text_stream] == [answer]
+    assert await stream.object == "See [1] and {}."
+
+
+async def test_a_stream_that_is_read_in_the_other_form_raises_and_can_still_be_read():
+    stream = await stream_of(OSLO)
+    with pytest.raises(UsageError, match="stream_object_sync"):
+        list(stream.text_stream)
+    assert "".join([chunk async for chunk in stream.text_stream]) == OSLO
+
+    blocking = scripted(OSLO).stream_object_sync(messages=["Go"], structured_output=Weather)
+    with pytest.raises(UsageError, match="stream_object_sync"):
+        await anext(aiter(blocking.text_stream))
+    assert "".join(blocking.text_stream) == OSLO
 
 
 async def test_partials_arrive_while_the_object_is_written():
@@ -238,6 +262,8 @@ def nested(depth):
         ),
         ({"structured_output": nested(5_000)}, "nested more than"),
         ({"structured_output": asyncio.Event}, "cannot be an output type"),
+        ({"structured_output": nested}, "must be a type"),
+        ({"on_step_finish": "print"}, "on_step_finish must be a function"),
         ({"max_step": 3}, "Did you mean 'max_steps'"),
     ],
 )

@@ -23,6 +23,7 @@ from midstream._parsing.partial_json import PartialJson
 _OPENERS = {"object": r'\{\s{0,200}["}]', "array": r'\[\s{0,200}(?:[\]\[{"\d-]|true|false|null)'}
 _FENCE = r"```\w{0,20}\s{0,200}"
 _COULD_OPEN = re.compile(r"(?:`{1,3}\w{0,20}\s{0,200})?(?:[{\[]\s{0,200}(?:[tfn][a-z]{0,3})?)?\Z")
+_OPENS_WITH_STRING = re.compile(rf'\s*(?:{_FENCE})?"')
 _LONGEST_OPENING = 430
 
 
@@ -94,12 +95,14 @@ class AnswerFinder:
         """The validated object of a reply that ended cleanly with no calls. Raises `InvalidOutput`."""
         self.flush()
         streamed = "".join(self._sent.deltas)
-        text = max([streamed, *self._spans(self._held.getvalue())], key=len) or self._bare_value(reply)
-        try:
-            value = self._output.validator.validate(well_formed(text))
-        except Exception as error:  # a user's validator can raise anything
-            problem = str(error) if isinstance(error, ValueError) else error_text(error)
-            raise InvalidOutput(f"The answer does not fit the output type: {problem}", text=reply) from None
+        for text in self._readings(reply, streamed):
+            try:
+                value = self._output.validator.validate(well_formed(text))
+                break
+            except Exception as error:  # a user's validator can raise anything
+                problem = str(error) if isinstance(error, ValueError) else error_text(error)
+        else:
+            raise InvalidOutput(f"The answer does not fit the output type: {problem}", text=reply)
         if text != streamed:
             self._withdraw("The reply held more than one JSON value, and the first was not the answer.")
             self._unsent.append(text)
@@ -107,6 +110,10 @@ class AnswerFinder:
         return value
 
     def _seek(self, text: str) -> None:
+        if not self._lead_in and self._may_be_string(text):
+            self._state, self._undecided = _State.HOLDING, ""
+            self._held.write(text)
+            return
         start = self._start.search(text)
         boundary = start or _COULD_OPEN.search(text, max(0, len(text) - _LONGEST_OPENING))
         assert boundary
@@ -132,19 +139,23 @@ class AnswerFinder:
             _check_nesting(end)
             yield text[start.end() : position]
 
-    def _bare_value(self, reply: str) -> str:
-        """A number, a string or an enum's value, which has no brackets to be found by."""
-        fenced = re.search(r"```\w*\n(.*?)```", reply, re.DOTALL)
-        text = (fenced[1] if fenced else reply).strip()
-        for candidate in (text, text.rpartition(":")[2].strip().rstrip(".")):
-            try:
-                parse_json(candidate)
-            except ValueError:
-                if "string" in self._output.types:
-                    return to_json(text).decode()
-            else:
-                return candidate
-        return text
+    def _may_be_string(self, text: str) -> bool:
+        """Whether a reply that opens with `text` may be one string, in which brackets mean nothing."""
+        return "string" in self._output.types and bool(_OPENS_WITH_STRING.match(text))
+
+    def _readings(self, reply: str, streamed: str) -> list[str]:
+        """The JSON texts that the reply may mean, likeliest first. There is at least one."""
+        if self._may_be_string(reply) and _is_json(whole := _unfenced(reply)):
+            return [whole]
+        if longest := max([streamed, *self._spans(self._held.getvalue())], key=len):
+            return [longest]
+        # A number, a string or an enum's value has no brackets to be found by.
+        if _is_json(whole := _unfenced(reply)):
+            return [whole]
+        readings = [to_json(well_formed(whole)).decode()] if "string" in self._output.types else []
+        if _is_json(after_lead_in := whole.rpartition(":")[2].strip().rstrip(".")):
+            readings.append(after_lead_in)
+        return readings or [whole]
 
     def _show(self, text: str) -> None:
         if text:
@@ -181,6 +192,19 @@ class _ObjectText:
         if self.deltas[0][0] not in "{[":  # a bare value is always sent whole
             self._parser.finish()
         return self._parser.partial()
+
+
+def _unfenced(reply: str) -> str:
+    fenced = re.search(r"```\w*\n(.*?)```", reply, re.DOTALL)
+    return (fenced[1] if fenced else reply).strip()
+
+
+def _is_json(text: str) -> bool:
+    try:
+        parse_json(well_formed(text))
+    except ValueError:
+        return False
+    return True
 
 
 def _check_nesting(end: JsonEnd) -> None:

@@ -30,8 +30,8 @@ class ObjectStream(Generic[Output]):
         self._deltas: deque[str | Exception] = deque()  # an exception withdraws the deltas before it
         self._arrived = asyncio.Event()
         self._reading: str | None = None
-        self._ended = False
         self._pump = asyncio.create_task(self._follow(on_step_finish))
+        self._pump.add_done_callback(lambda _: self._arrived.set())
 
     @property
     def text_stream(self) -> Stream[str]:
@@ -88,11 +88,17 @@ class ObjectStream(Generic[Output]):
             require_done(run.result)
         except Exception as error:
             self.error = error
-        finally:
-            self._ended = True
-            self._arrived.set()
+
+    def _require_own_loop(self) -> None:
+        """On another loop, a reader would wait for ever: nothing there would wake it."""
+        if self._pump.get_loop() is not asyncio.get_running_loop():
+            raise UsageError(
+                "This stream belongs to another event loop. Read stream_object with `async for` and `await` "
+                "on the loop that started it, and stream_object_sync with `for`."
+            )
 
     async def _outcome(self, pick: Callable[[RunResult[Output]], Any]) -> Any:
+        self._require_own_loop()
         try:
             await asyncio.wait([self._pump])
         finally:
@@ -107,6 +113,7 @@ class ObjectStream(Generic[Output]):
             await asyncio.wait([self._pump])
 
     async def _read(self, name: str, start: Callable[[], _Text]) -> AsyncGenerator[Sequence[Any], None]:
+        self._require_own_loop()
         if self._reading:
             raise UsageError(
                 f"{self._reading} has been read, and only one stream can be. Await .object instead."
@@ -115,7 +122,7 @@ class ObjectStream(Generic[Output]):
         self._reading = name
         withdrawn = None
         try:
-            while (deltas or not self._ended) and not withdrawn:
+            while (deltas or not self._pump.done()) and not withdrawn:
                 batch: list[Any] = []
                 for _ in range(min(len(deltas), _DELTAS_AT_ONCE)):
                     delta = deltas.popleft()
@@ -128,7 +135,7 @@ class ObjectStream(Generic[Output]):
                         view = start()
                 if batch:
                     yield batch
-                elif not (deltas or self._ended or withdrawn):
+                elif not (deltas or self._pump.done() or withdrawn):
                     self._arrived.clear()
                     await self._arrived.wait()
         except BaseException:
