@@ -186,7 +186,7 @@ def _check_body(execute: object) -> None:
     if not callable(execute):
         raise UsageError(f"{execute!r} is not a gadget. Pass a typed function, or a Gadget.")
     if isinstance(execute, type):
-        raise UsageError(f"{execute.__name__} is a class, not a gadget. Pass the methods of an instance.")
+        raise UsageError(f"{execute.__name__} is a class, not a gadget. Pass an instance's gadgets.")
     if inspect.isasyncgenfunction(execute):
         raise UsageError(
             f"{execute!r} yields, and a gadget has one result. Return it, and report on the way with "
