@@ -20,21 +20,16 @@ from midstream._core.messages import (
     Prompt,
     ProviderData,
     Status,
-    Text,
     derived,
+    is_note,
+    note,
     prompt_message,
 )
 
-_NOTE_PREFIX = "[Note: "
 # What a block's header can carry. A sub-agent's ids are told from ours by a "/".
 _USABLE_ID = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 _IMAGE_CHARACTERS = 4_000
 _PART_CHARACTERS = 40
-
-
-def note(text: str) -> Message:
-    """Words of ours to the model, which must not be taken for the user's task."""
-    return Message("user", (Text(f"{_NOTE_PREFIX}{text}]"),))
 
 
 def size_of(message: Message) -> int:
@@ -148,11 +143,6 @@ class Conversation:
         named = tuple(dict.fromkeys(self._latest.get(name, name) for name in dependencies))
         self._latest[label] = invocation_id
         return named
-
-
-def is_note(message: Message) -> bool:
-    text = message.text if message.role == "user" else ""
-    return text.startswith(_NOTE_PREFIX) and text.endswith("]")
 
 
 def _take_open_step(messages: list[Message], held: Iterable[HeldCall]) -> OpenStep | None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from midstream._agent.answer import AnswerFinder
 from midstream._agent.attempt import read_reply
 from midstream._agent.compaction import Window
-from midstream._agent.conversation import Conversation, OpenStep, note
+from midstream._agent.conversation import Conversation, OpenStep
 from midstream._agent.cost import Charge, Ledger
 from midstream._agent.feed import Feed
 from midstream._agent.output import OutputType
@@ -25,7 +25,7 @@ from midstream._agent.retries import Retries
 from midstream._agent.scheduler import Job, Scheduler, Surroundings
 from midstream._core.errors import ContextTooLongError, InvalidOutput, MidstreamError, ModelError
 from midstream._core.events import Event, FinishEvent, RetryEvent, TextEvent
-from midstream._core.messages import Message, Text
+from midstream._core.messages import Message, Text, note
 from midstream._core.model import Model, Request
 from midstream._core.results import RunResult, StopReason
 

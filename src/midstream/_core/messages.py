@@ -22,6 +22,7 @@ Status: TypeAlias = Literal["ok", "error", "skipped", "denied", "interrupted"]
 _IMAGE_SIGNATURE = re.compile(
     rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8)|(?P<webp>RIFF....WEBP)", re.DOTALL
 )
+_NOTE_PREFIX = "[Note: "
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,6 +162,16 @@ class Message:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Message, (self.role, self.parts)
+
+
+def note(text: str) -> Message:
+    """Words of ours to the model, which must not be taken for the user's task."""
+    return Message("user", (Text(f"{_NOTE_PREFIX}{text}]"),))
+
+
+def is_note(message: Message) -> bool:
+    text = message.text if message.role == "user" else ""
+    return text.startswith(_NOTE_PREFIX) and text.endswith("]")
 
 
 def derived(message: Message, key: Hashable, derive: Callable[[Message], T]) -> T:

@@ -66,7 +66,7 @@ class Workspace:
         """List the files in a folder.
 
         Args:
-            directory_path: The folder.
+            directory_path: The folder's relative path. The current one is ".".
             max_depth: How many levels to list, from 1 to 10.
         """
         root = self._root()
@@ -82,9 +82,9 @@ class Workspace:
         """Read a text file.
 
         Args:
-            file_path: The file.
+            file_path: The file's relative path.
             start_line: The first line to read.
-            end_line: The last line to read.
+            end_line: The last line to read, if not the file's last.
         """
         with explained("read", file_path):
             return _text.read_page(confine(self._root(), file_path), start_line, end_line)
@@ -93,7 +93,7 @@ class Workspace:
         """Create a file, or replace all of it.
 
         Args:
-            file_path: The file.
+            file_path: The file's relative path.
             content: All of its text.
         """
         return await _make(_changes.plan_write(self._root(), file_path, content), file_path)
@@ -102,7 +102,7 @@ class Workspace:
         """Change part of a file.
 
         Args:
-            file_path: The file.
+            file_path: The file's relative path.
             search: The old text, copied from the file. It must occur only once.
             replace: The new text.
             replace_all: Change every exact occurrence.

@@ -1,4 +1,4 @@
-"""The grammar of a reply, in llguidance's Lark dialect. Whatever it admits, the block parser reads.
+"""The grammars that hold the model to a well-formed reply, in llguidance's Lark dialect.
 
 The lexer is greedy and never backs up, so free text and the marker that ends it are one terminal.
 """
@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from midstream._core.model import GadgetSpec, Markers, Request
+from midstream._models.local.calls import CLOSING, OPENING, call_head
+from midstream._models.local.passes import CHOICE, NO_GADGET
 from midstream._parsing.shapes import Shape
 
 MAX_CALLS = 8  # a small model that starts to repeat itself does not stop
@@ -26,8 +28,30 @@ _JSON_OPTIONS = {
 _BEYOND_THE_LEXER = re.compile(r"\(\?(?!:)|\\[bBZ1-9]")  # look-around, boundaries and back-references
 
 
+def plan_grammar(request: Request) -> str:
+    """Up to three steps, each a sentence and then a gadget. A small model chooses badly with no sentence."""
+    choices = " | ".join(map(_literal, [NO_GADGET, *(gadget.name for gadget in request.gadgets)]))
+    return "\n".join(
+        [
+            r'start: step ("\nThen " step){0,2}',
+            rf'step: "I need " /[^\n]{{1,120}}/ {_literal(CHOICE)} ({choices})',
+        ]
+    )
+
+
+def calls_grammar(gadget: GadgetSpec) -> str:
+    """A list of calls to one gadget. A model that sees the parameters may think again, and leave it empty."""
+    return "\n".join(
+        [
+            f'start: {_literal(OPENING)} (call (", " call){{0,{MAX_CALLS - 1}}})? {_literal(CLOSING)}',
+            f'call: {_literal(call_head(gadget.name))} arguments "}}"',
+            f"arguments: {_json(gadget.schema)}",
+        ]
+    )
+
+
 def reply_grammar(request: Request) -> str | None:
-    """Prose or the answer's JSON, or else calls. Nothing follows a call, so no result is made up."""
+    """Prose or the answer's JSON, or else blocks. Nothing follows a call, so no result is made up."""
     answer = "PROSE" if request.output_schema is None else _json(request.output_schema)
     if not (request.gadgets and request.markers):
         return None if request.output_schema is None else f"start: {answer}"

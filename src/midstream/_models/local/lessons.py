@@ -1,12 +1,17 @@
-"""Worked turns that come before a conversation with gadgets. A small model follows examples, not rules.
+"""Worked turns that come before a conversation in blocks. A small model follows examples, not rules.
 
 They are the same for every set of gadgets, so the engine reads them once and keeps them.
 """
 
 from __future__ import annotations
 
-from midstream._core.model import Markers
+from midstream._core.model import Markers, Request
+from midstream._models.local.turns import Turn, conversation
 
+_ROLE = (
+    "You are an expert in calling functions, named gadgets. Make the calls that the request needs, "
+    "with every value that it gives. If none of the gadgets can be used, answer without them."
+)
 _TURNS = (
     """\
 The gadgets:
@@ -59,6 +64,9 @@ allotment
 )
 
 
-def lessons(markers: Markers) -> list[tuple[str, str]]:
+def block_turns(request: Request, markers: Markers) -> list[Turn]:
+    """The gadgets stand next to the request, as they do in the lessons."""
     texts = (turn.format(start=markers.start, argument=markers.argument, end=markers.end) for turn in _TURNS)
-    return [("assistant" if index % 2 else "user", text) for index, text in enumerate(texts)]
+    lessons = [("assistant" if index % 2 else "user", text) for index, text in enumerate(texts)]
+    (role, first), *rest = conversation(request)
+    return [("system", _ROLE), *lessons, ("user", request.system), (role, f"Request: {first}"), *rest]

@@ -8,21 +8,13 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
-from midstream._core import errors
-from midstream._core.errors import UsageError, did_you_mean
-from midstream._core.model import Delta, Model, ModelInfo, Request, Stop
-from midstream._core.usage import Usage
-from midstream._models.local.engine import generation
-from midstream._models.local.grammar import reply_grammar
-from midstream._models.local.turns import chat_turns
+from midstream._core.errors import UsageError
+from midstream._core.model import Delta, Model, ModelInfo, Request
+from midstream._models.local.reply import LocalReply
 
-_DEFAULT = ModelInfo("HuggingFaceTB/SmolLM2-1.7B-Instruct", "local", context_window=8192)
+_DEFAULT = ModelInfo("HuggingFaceTB/SmolLM2-1.7B-Instruct", "local", "native", context_window=8192)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)", re.ASCII | re.IGNORECASE)
-_MAX_TOKENS = 2048  # a reply that goes round in circles would otherwise fill the window
-# The engine's other options include a shell and code execution, which no approval would guard.
-_OPTIONS = ("top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
 
 
 def local_model(name: str | None) -> Model:
@@ -42,41 +34,12 @@ def local_model(name: str | None) -> Model:
             f"There is no folder or file {name!r}. After 'local:', write a model's folder, a GGUF file, "
             f"or a Hugging Face id such as {_DEFAULT.name}."
         )
-    return _LocalModel(ModelInfo(name, "local"))
+    return _LocalModel(ModelInfo(name, "local", "native"))
 
 
 @dataclass(frozen=True, slots=True)
 class _LocalModel:
     info: ModelInfo
 
-    async def stream(self, request: Request) -> AsyncGenerator[Sequence[Delta], None]:
-        with generation(self.info.name, _settings(request)) as reports:
-            kind, value = await reports.get()
-            while kind == "text":
-                yield [value]
-                kind, value = await reports.get()
-        if kind == "error":
-            error_name, message = value
-            raise getattr(errors, error_name)(message)
-        ending, *tokens = value
-        yield [Usage(*tokens), Stop("done" if ending == "stop" else "length", ending)]
-
-
-def _settings(request: Request) -> dict[str, Any]:
-    if request.gadgets and request.markers is None:
-        raise UsageError("The embedded engine has no native calls. Use the protocol 'auto' or 'blocks'.")
-    for option in request.provider_options:
-        if option not in _OPTIONS:
-            raise UsageError(
-                f"The embedded engine has no option {option!r}.{did_you_mean(option, _OPTIONS)} "
-                f"Its provider_options are {', '.join(_OPTIONS)}."
-            )
-    settings = {
-        "messages": chat_turns(request),
-        "temperature": request.temperature or 0,
-        "max_tokens": request.max_tokens or _MAX_TOKENS,
-        **request.provider_options,
-    }
-    if grammar := reply_grammar(request):
-        settings |= {"grammar": grammar, "grammar_type": "lark"}
-    return settings
+    def stream(self, request: Request) -> AsyncGenerator[Sequence[Delta], None]:
+        return LocalReply(self.info.name, request).deltas()

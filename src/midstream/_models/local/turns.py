@@ -1,39 +1,40 @@
-"""A request as the turns of a chat."""
+"""A request's messages as the turns of a chat."""
 
 from __future__ import annotations
 
+import json
+from collections.abc import Iterable, Iterator
 from itertools import groupby
+from typing import TypeAlias
 
 from midstream._core.errors import UsageError
-from midstream._core.messages import Image, Text
+from midstream._core.messages import GadgetResult, Image
 from midstream._core.model import Request
-from midstream._models.local.lessons import lessons
 
-_ROLE = (
-    "You are an expert in calling functions, named gadgets. Make the calls that the request needs, "
-    "with every value that it gives. If none of the gadgets can be used, answer without them."
-)
+Turn: TypeAlias = tuple[str, str]  # a role and its text
 
 
-def chat_turns(request: Request) -> list[dict[str, str]]:
-    turns = [("system", request.system)] if request.system else []
-    label = ""
-    if request.gadgets and request.markers:
-        # The gadgets stand next to the request, as they do in the lessons.
-        turns = [("system", _ROLE), *lessons(request.markers), ("user", request.system)]
-        label = "Request: "
+def conversation(request: Request) -> Iterator[Turn]:
+    """A native call is told only with its result. A small model that sees itself make one makes it again."""
     for message in request.messages:
         if any(isinstance(part, Image) for part in message.parts):
             raise UsageError(
                 "The embedded engine cannot see images. Leave them out, or use a provider's model."
             )
-        text = "\n\n".join(part.text for part in message.parts if isinstance(part, Text))
-        turns.append(
-            ("assistant", text.rstrip("\n")) if message.role == "assistant" else ("user", label + text)
-        )
-        label = ""
-    # Many chat templates insist that the roles take turns.
+        text = message.text
+        yield ("assistant", text.rstrip("\n")) if message.role == "assistant" else ("user", text)
+        yield from (("user", _reported(outcome)) for outcome in message.results)
+
+
+def _reported(outcome: GadgetResult) -> str:
+    parameters = json.dumps(outcome.parameters, ensure_ascii=False)
+    verb = "gave" if outcome.status == "ok" else "failed"
+    return f"You called {outcome.gadget_name} {parameters}, and it {verb}:\n{outcome.text}"
+
+
+def chat_messages(turns: Iterable[Turn]) -> list[dict[str, str]]:
+    """Many chat templates insist that the roles take turns."""
     return [
         {"role": role, "content": "\n\n".join(text for _, text in run)}
-        for role, run in groupby(turns, key=lambda turn: turn[0])
+        for role, run in groupby((turn for turn in turns if turn[1]), key=lambda turn: turn[0])
     ]

@@ -63,7 +63,7 @@ def _from_hub(repository: str) -> Path:
 
 def _download(repository: str) -> Path:
     from huggingface_hub import constants, snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     with disable_progress_bars():
         files = snapshot_download(repository, allow_patterns=_WANTED, ignore_patterns=_UNWANTED, dry_run=True)

@@ -1,0 +1,124 @@
+"""The prompts for native calls. A small model does one thing at a time, so a reply is made in passes.
+
+The plan names the gadgets that the request needs. The next pass writes the calls of one of them, and when
+there are none to write, the last pass answers.
+"""
+
+from __future__ import annotations
+
+import json
+from itertools import takewhile
+
+from midstream._core.messages import GadgetResult, Message, is_note
+from midstream._core.model import GadgetSpec, Request
+from midstream._models.local.turns import Turn, conversation
+
+CHOICE = "\nFunction: "
+NO_GADGET = "no function"  # no gadget's name has a space
+
+_PLANNING = f"Say what a request needs, and then which function does that. If none does, say {NO_GADGET}."
+_NOTES = """\
+You look after a garden's notes.
+
+Functions:
+- find_plant: Look up a plant in the catalogue.
+- ListNotes: List the notes in a folder.
+- ReadNote: Read a note.
+- ChangeNote: Change part of a note.
+- RunScript: Run a program.
+
+"""
+_BUSES = """\
+Functions:
+- bus_times: Get the next buses at a stop.
+- bus_fare: Get the price of a bus ride.
+- pay: Make a payment.
+
+"""
+_PAINT = "Functions:\n- paint_needed: Calculate the paint needed for a wall.\n\n"
+_DOGS = "Functions:\n- dog_facts: Get facts about a breed of dog.\n\n"
+_GEARS = "Functions:\n- gear_ratio: Calculate a bicycle's gear ratio.\n\n"
+# A small model follows examples, not rules. Each is what comes before a request, the request, and its steps.
+_WORKED_PLANS = (
+    (_NOTES, "What is the gate code? It's in allotment.md.", {"to read allotment.md": "ReadNote"}),
+    ("", "Who painted the Mona Lisa?", {"only general knowledge": NO_GADGET}),
+    ("", "Use 'oak' instead of 'elm' in trees.txt", {"to change part of trees.txt": "ChangeNote"}),
+    ("", "Do we sell lavender?", {"to look up a plant": "find_plant"}),
+    ("", "show me beds/north.txt", {"to read beds/north.txt": "ReadNote"}),
+    ("", "Run the frost check with make", {"to run a program": "RunScript"}),
+    ("", "Mend the spelling of 'dalia' in bulbs.md", {"to change part of bulbs.md": "ChangeNote"}),
+    ("", "Which valves does tools/water.sh open?", {"to read tools/water.sh": "ReadNote"}),
+    (_PAINT, "Calculate how long a 90 km drive takes at 60 km/h.", {"to work out a time": NO_GADGET}),
+    (_BUSES, "Find the fare to Hull, then pay it.", {"to get a price": "bus_fare", "to pay it": "pay"}),
+    ("", "How much is the bus to York, and to Bath?", {"to get the prices of two rides": "bus_fare"}),
+    (_DOGS, "Find me a vet.", {"to find a vet": NO_GADGET}),
+    (_GEARS, "What's the ratio with 48 teeth and 16?", {"to calculate a gear ratio": "gear_ratio"}),
+)
+# The notation that SmolLM2 was trained to call functions in.
+_CALLING = """\
+You are an expert in calling functions. Make the one or more tool calls that the question needs, with the \
+values that it gives. If the function does not fit the question, make the tool calls an empty list.
+
+You have access to the following tools:
+<tools>{tools}</tools>
+
+Write the calls in this format, with the right parameter types and no other text:
+<tool_call>[
+{{"name": "function_name", "arguments": {{"parameter": "value"}}}},
+... (more tool calls if needed)
+]</tool_call>"""
+
+
+def plan_turns(request: Request) -> list[Turn]:
+    """The plan sees no results. Shown one, a small model finds more to do, such as writing over the file."""
+    listed = "\n".join(f"- {gadget.name}: {gadget.description}" for gadget in request.gadgets)
+    scene = f"{request.system}\n\nFunctions:\n{listed}\n\n".lstrip()
+    # Straight after a list of gadgets, any request seems to need one.
+    small_talk = (
+        (scene, "Good morning!", {"only to greet the user": NO_GADGET}),
+        ("", "What colour is grass?", {"only general knowledge": NO_GADGET}),
+    )
+    turns = [("system", _PLANNING)]
+    for before, asked, steps in (*_WORKED_PLANS, *small_talk):
+        plan = "\nThen ".join(f"I need {need}.{CHOICE}{choice}" for need, choice in steps.items())
+        turns += [("user", f"{before}Request: {asked}"), ("assistant", plan)]
+    return [*turns, ("user", f"Request: {_latest_request(request)}")]
+
+
+def next_gadget(request: Request, plan: str) -> GadgetSpec | None:
+    """Each gadget of the plan has one turn, and one more after an error. A failure ends the plan."""
+    gadgets = {gadget.name: gadget for gadget in request.gadgets}
+    for step in plan.split(CHOICE)[1:]:
+        name = step.partition("\n")[0]
+        statuses = [outcome.status for outcome in outcomes_so_far(request) if outcome.gadget_name == name]
+        if "ok" not in statuses:
+            return gadgets.get(name) if statuses in ([], ["error"]) else None
+    return None
+
+
+def call_turns(request: Request, gadget: GadgetSpec) -> list[Turn]:
+    function = {"name": gadget.name, "description": gadget.description, "parameters": gadget.schema}
+    tools = json.dumps([{"type": "function", "function": function}], ensure_ascii=False)
+    return [("system", request.system), ("system", _CALLING.format(tools=tools)), *conversation(request)]
+
+
+def answer_turns(request: Request) -> list[Turn]:
+    turns = [("system", request.system), *conversation(request)]
+    if outcomes_so_far(request):  # after a long result, a small model has lost the question
+        reminder = f"I asked: {_latest_request(request)}\nFrom the above, tell me the answer or the outcome."
+        turns.append(("user", reminder))
+    return turns
+
+
+def outcomes_so_far(request: Request) -> list[GadgetResult]:
+    """The outcomes of the calls that were made for the latest request."""
+    since = list(takewhile(lambda message: not _is_request(message), reversed(request.messages)))
+    return [outcome for message in reversed(since) for outcome in message.results]
+
+
+def _latest_request(request: Request) -> str:
+    return next((message.text for message in reversed(request.messages) if _is_request(message)), "")
+
+
+def _is_request(message: Message) -> bool:
+    return message.role == "user" and not is_note(message)
