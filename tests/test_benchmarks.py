@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.shared import shared_path
 
 ROOT = Path(__file__).parents[1]
 
@@ -69,3 +70,12 @@ run.main()
     assert "`scripts/benchmark soak` failed" in summary
     assert "old" not in text
     assert text.count("Prose.") == 2
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("script", "words"), [("bfcl.py", "baseline: "), ("everyday.py", "tokens a second")])
+def test_the_embedded_model_is_scored_at_a_tiny_size(script, words):
+    shared_path("bfcl")
+    done = python(script, "--tiny")
+    assert done.returncode == 0, done.stderr
+    assert words in done.stdout

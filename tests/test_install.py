@@ -77,7 +77,8 @@ def test_an_install_does_the_main_job(way, extras, repository, wheel, tmp_path):
         imported = run(python, "-c", f"import midstream.integrations.{module}", cwd=work, check=bool(extras))
         assert extras or f'pip install ".[{extra}]"' in imported.stderr
     if extras:
-        assert "local" in run(program, "models", cwd=work, env={"XDG_CONFIG_HOME": str(tmp_path)}).stdout
+        listed = run(program, "models", cwd=work, env={"XDG_CONFIG_HOME": str(tmp_path)}).stdout
+        assert listed.split()[:2] == ["Default", "local"]
     else:
         refused = run(
             program, "agent", "Hello", cwd=work, env={"XDG_CONFIG_HOME": str(tmp_path)}, check=False

@@ -125,6 +125,8 @@ def test_the_default_model_follows_the_environment(monkeypatch):
         default_model()
     monkeypatch.setattr(catalog, "find_spec", lambda name: True)
     assert default_model() == "local"
+    with pytest.raises(UsageError, match="has a base_url but no model"):
+        model(None, base_url="http://127.0.0.1:1")
     for variable, alias in (("GEMINI", "flash"), ("OPENAI", "gpt5"), ("ANTHROPIC", "sonnet")):
         monkeypatch.setenv(f"{variable}_API_KEY", "key")
         assert default_model() == ALIASES[alias]

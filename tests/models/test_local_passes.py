@@ -9,7 +9,7 @@ from midstream import Agent, GadgetError, Image, Usage, UsageError
 
 
 class Engine:
-    """Answers every plan with `plan`, and each other pass with the next of `script`, a character at a time."""
+    """Answers every plan with `plan`, and each other pass with the next of `script`, letter by letter."""
 
     def __init__(self):
         self.plan, self.script, self.prompts, self.open = "", [], [], 0
@@ -78,7 +78,7 @@ async def test_each_gadget_of_the_plan_has_its_step_and_then_the_model_answers(e
     ]
     assert "".join(event.content for event in events if event.type == "thinking") == engine.plan
     assert "".join(event.content for event in events if event.type == "text") == result.text == "All paid."
-    assert result.usage == Usage(600, 60, 300)
+    assert result.usage == Usage(400, 40, 200)
     assert 'price {"item": "tea"}, and it gave:\n3' in engine.prompts[1]
 
 

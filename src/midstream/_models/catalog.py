@@ -98,8 +98,11 @@ class Access:
         return self._kept_model(_WIRES[wire], target, base_url, key, (*headers.items(),), self._idle_timeout)
 
     def _default(self) -> str:
-        if self._key_owner in _DEFAULTS and not _setting("MIDSTREAM_MODEL"):
-            return _DEFAULTS[self._key_owner]
+        if not _setting("MIDSTREAM_MODEL"):
+            if self._key_owner in _DEFAULTS:
+                return _DEFAULTS[self._key_owner]
+            if self._base_url and not any(_key_from_environment(provider)[0] for provider in _DEFAULTS):
+                raise UsageError("The client has a base_url but no model. Name one, as in 'openai:NAME'.")
         return default_model()
 
     def _credentials(self, host: Host) -> tuple[str, str]:

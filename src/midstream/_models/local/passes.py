@@ -82,7 +82,7 @@ def plan_turns(request: Request) -> list[Turn]:
     for before, asked, steps in (*_WORKED_PLANS, *small_talk):
         plan = "\nThen ".join(f"I need {need}.{CHOICE}{choice}" for need, choice in steps.items())
         turns += [("user", f"{before}Request: {asked}"), ("assistant", plan)]
-    return [*turns, ("user", f"Request: {_latest_request(request)}")]
+    return [*turns, ("user", f"Request: {latest_request(request).text}")]
 
 
 def next_gadget(request: Request, plan: str) -> GadgetSpec | None:
@@ -90,7 +90,7 @@ def next_gadget(request: Request, plan: str) -> GadgetSpec | None:
     gadgets = {gadget.name: gadget for gadget in request.gadgets}
     for step in plan.split(CHOICE)[1:]:
         name = step.partition("\n")[0]
-        statuses = [outcome.status for outcome in outcomes_so_far(request) if outcome.gadget_name == name]
+        statuses = [outcome.status for outcome in _outcomes_so_far(request) if outcome.gadget_name == name]
         if "ok" not in statuses:
             return gadgets.get(name) if statuses in ([], ["error"]) else None
     return None
@@ -104,20 +104,20 @@ def call_turns(request: Request, gadget: GadgetSpec) -> list[Turn]:
 
 def answer_turns(request: Request) -> list[Turn]:
     turns = [("system", request.system), *conversation(request)]
-    if outcomes_so_far(request):  # after a long result, a small model has lost the question
-        reminder = f"I asked: {_latest_request(request)}\nFrom the above, tell me the answer or the outcome."
-        turns.append(("user", reminder))
+    if _outcomes_so_far(request):  # after a long result, a small model has lost the question
+        asked = latest_request(request).text
+        turns.append(("user", f"I asked: {asked}\nFrom the above, tell me the answer or the outcome."))
     return turns
 
 
-def outcomes_so_far(request: Request) -> list[GadgetResult]:
+def _outcomes_so_far(request: Request) -> list[GadgetResult]:
     """The outcomes of the calls that were made for the latest request."""
     since = list(takewhile(lambda message: not _is_request(message), reversed(request.messages)))
     return [outcome for message in reversed(since) for outcome in message.results]
 
 
-def _latest_request(request: Request) -> str:
-    return next((message.text for message in reversed(request.messages) if _is_request(message)), "")
+def latest_request(request: Request) -> Message:
+    return next(filter(_is_request, reversed(request.messages)), request.messages[0])
 
 
 def _is_request(message: Message) -> bool:

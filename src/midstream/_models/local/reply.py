@@ -9,6 +9,7 @@ from typing import Any
 
 from midstream._core import errors
 from midstream._core.errors import UsageError, did_you_mean
+from midstream._core.messages import derived
 from midstream._core.model import Delta, Request, Stop, ThinkingDelta
 from midstream._core.usage import Usage
 from midstream._models.local import passes
@@ -47,12 +48,16 @@ class LocalReply:
         in_blocks = request.markers if request.gadgets else None
         last_turns = block_turns(request, in_blocks) if in_blocks else passes.answer_turns(request)
         if request.gadgets and request.allow_calls and not in_blocks:
-            # With no sampling, each step of a run makes the same plan, so it is shown once and never stored.
-            is_news = not passes.outcomes_so_far(request)
-            async with self._pass(passes.plan_turns(request), plan_grammar(request), _PLANNING) as texts:
-                async for text in texts:
-                    plan += text
-                    yield [ThinkingDelta(text)] if is_news else []
+            # It has no sampling and sees no results, so a run's later steps would make the same plan.
+            key = self._name, request.system, request.gadgets
+            made: list[str] = derived(passes.latest_request(request), key, lambda _: [])
+            if not made:
+                async with self._pass(passes.plan_turns(request), plan_grammar(request), _PLANNING) as texts:
+                    async for text in texts:
+                        plan += text
+                        yield [ThinkingDelta(text)]
+                made.append(plan)
+            plan = made[0]
         if gadget := passes.next_gadget(request, plan):
             calls, turns = CallReader(gadget.name), passes.call_turns(request, gadget)
             async with self._pass(turns, calls_grammar(gadget), self._settings) as texts:
