@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+import select
 import signal
 import socket
 import subprocess
@@ -14,9 +15,14 @@ import pytest
 from pydantic import BaseModel
 
 from midstream import Agent, ContextTooLongError, ModelError, UsageError
+from midstream._models.local import engine
 from midstream.gadgets import Workspace
 
-pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
+pytestmark = [
+    pytest.mark.real,
+    pytest.mark.timeout(900),
+    pytest.mark.skipif(sys.platform != "linux", reason="it watches processes as Linux does"),
+]
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-360M-Instruct"
 AGENT = Agent(f"local:{REPOSITORY}", max_tokens=100, max_steps=3)
@@ -47,15 +53,10 @@ async def test_an_object_streams_and_fits_its_type_at_once():
 
 
 def worker_id():
-    listed = subprocess.run(
-        ["pgrep", "-P", str(os.getpid()), "-f", REPOSITORY], capture_output=True, check=True
-    )
-    return int(listed.stdout)
+    return engine._engines[os.getpid(), REPOSITORY]._process.pid
 
 
 async def test_cancelling_stops_generation():
-    from midstream._models.local import engine
-
     run = AGENT.with_options(max_tokens=4000).run("Count from 1 to 1000, in words.")
     async for event in run:
         if event.type == "text":
@@ -86,6 +87,16 @@ async def test_an_engine_that_dies_is_an_error_and_the_next_run_loads_it_again()
                 os.kill(killed := worker_id(), signal.SIGKILL)
     assert await AGENT.ask_and_collect("Say hello.")
     assert worker_id() != killed
+
+
+async def test_a_new_process_takes_over_before_kept_prompts_fill_the_memory():
+    agent = AGENT.with_options(system_prompt="word " * 900, max_tokens=1)
+    await agent.run("Hello.")
+    first = os.pidfd_open(worker_id())
+    for number in range(20):
+        assert (await agent.run(f"Say {number}.")).usage.output_tokens == 1
+    assert select.select([first], [], [], 60)[0] == [first]
+    os.close(first)
 
 
 async def test_a_prompt_past_the_window_is_refused():

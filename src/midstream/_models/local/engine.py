@@ -6,6 +6,7 @@ import asyncio
 import atexit
 import itertools
 import json
+import math
 import os
 import subprocess
 import sys
@@ -16,6 +17,11 @@ from queue import SimpleQueue
 from typing import IO, Any, TypeAlias
 
 Report: TypeAlias = tuple[str, Any]  # see worker.py
+
+# On a CPU, mistral.rs keeps every prompt for reuse and never drops one. Only a new process gives that memory
+# back, so one takes over after this many tokens, which are 4 GB in the default model.
+_MOST_TOKENS_KEPT = 20_000
+_TOKENS_IN_A_BLOCK = 512  # what it sets aside at a time
 
 _engines: dict[tuple[int, str], _Engine] = {}
 _lock = threading.Lock()
@@ -35,7 +41,7 @@ def generation(name: str, settings: dict[str, Any]) -> Iterator[asyncio.Queue[Re
 
     with _lock:
         key = os.getpid(), name  # a forked child cannot use its parent's pipes
-        if key not in _engines or _engines[key].ended:
+        if key not in _engines or _engines[key].is_spent:
             _engines[key] = _Engine(name)
         engine = _engines[key]
         engine.listeners[id] = deliver
@@ -43,15 +49,19 @@ def generation(name: str, settings: dict[str, Any]) -> Iterator[asyncio.Queue[Re
     try:
         yield reports
     finally:
-        del engine.listeners[id]
         engine.orders.put(f"[{id}, null]\n")
+        with _lock:
+            del engine.listeners[id]
+            if engine.is_spent and not engine.listeners:
+                engine.orders.put(None)  # a worker ends with its input
 
 
 class _Engine:
     def __init__(self, name: str) -> None:
         self.listeners: dict[int, Callable[[Report], None]] = {}
         self.orders: SimpleQueue[str | None] = SimpleQueue()
-        self.ended = False
+        self.is_spent = False
+        self._tokens_kept = 0
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "midstream._models.local.worker", name],
             stdin=subprocess.PIPE,
@@ -76,6 +86,9 @@ class _Engine:
         with pipe, suppress(ValueError):  # a worker that is killed can leave half a line
             for line in pipe:
                 id, kind, value = json.loads(line)
+                if kind == "end":
+                    self._tokens_kept += math.ceil(sum(value[1:3]) / _TOKENS_IN_A_BLOCK) * _TOKENS_IN_A_BLOCK
+                    self.is_spent = self._tokens_kept >= _MOST_TOKENS_KEPT
                 if id is None:
                     last_words = kind, value
                 elif listener := self.listeners.get(id):
@@ -85,7 +98,8 @@ class _Engine:
             f"The embedded engine stopped with exit status {self._process.wait()}. "
             "If memory ran out, close other programs or use a smaller model."
         )
+        atexit.unregister(self._process.kill)
         with _lock:
-            self.ended = True
+            self.is_spent = True
         for listener in list(self.listeners.values()):
             listener(last_words or ("error", ["ModelError", problem]))

@@ -18,8 +18,6 @@ from midstream._models.local.weights import locate
 
 # Above this many bytes, weights are cut to 8 bits. Below it, full precision reads prompts faster.
 _SMALL_MODEL = 1_000_000_000
-# The keys and values of one kept prompt can take over a gigabyte.
-_PROMPTS_KEPT = 4
 
 
 class _Worker:
@@ -27,6 +25,7 @@ class _Worker:
         self._output = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)  # what the libraries print must not pass for a message
         self._writing = threading.Lock()
+        self._asking = threading.Lock()  # the runner takes one thread at a time; its streams do not mind
         self._wanted: set[int] = set()
         self._loaded = threading.Event()
         self._runner: Any = None
@@ -67,7 +66,9 @@ class _Worker:
         from mistralrs import ChatCompletionRequest
 
         request = ChatCompletionRequest(model="default", stream=True, enable_thinking=False, **settings)
-        for chunk in self._runner.send_chat_completion_request(request):
+        with self._asking:
+            chunks = self._runner.send_chat_completion_request(request)
+        for chunk in chunks:
             if id not in self._wanted:
                 return  # the engine stops a reply whose stream is dropped
             choice = chunk.choices[0]
@@ -84,9 +85,11 @@ class _Worker:
 
     def _explained(self, problem: str) -> ModelError:
         if "sequence length is greater" in problem:
+            with self._asking:
+                window = self._runner.max_sequence_length()
             return ContextTooLongError(
-                f"The prompt does not fit the model's window of {self._runner.max_sequence_length():,} "
-                "tokens. Shorten it, or use a model with a larger window."
+                f"The prompt does not fit the model's window of {window:,} tokens. "
+                "Shorten it, or use a model with a larger window."
             )
         return BadRequestError(f"The embedded engine could not answer: {problem}")
 
@@ -107,7 +110,7 @@ def _runner(path: Path) -> Any:
     else:
         which, quantisation = Which.Plain(str(path)), "Q8_0"
     # Its search, shell and code execution are off unless they are configured here.
-    return Runner(which, in_situ_quant=quantisation, prefix_cache_n=_PROMPTS_KEPT, token_source="none")
+    return Runner(which, in_situ_quant=quantisation, token_source="none")
 
 
 if __name__ == "__main__":
