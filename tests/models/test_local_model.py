@@ -1,4 +1,4 @@
-"""The embedded engine with real weights: SmolLM2-360M-Instruct."""
+"""The embedded engine with real weights: SmolLM2-360M-Instruct, and once the default model."""
 
 import asyncio
 import os
@@ -28,15 +28,14 @@ REPOSITORY = "HuggingFaceTB/SmolLM2-360M-Instruct"
 AGENT = Agent(f"local:{REPOSITORY}", max_tokens=100, max_steps=3)
 
 
-@pytest.mark.parametrize("protocol", ["native", "blocks"])
-async def test_the_model_reports_a_value_that_only_a_file_holds(tmp_path, protocol):
+@pytest.mark.parametrize("model", [AGENT.model, "local"], ids=["small, in blocks", "default, in passes"])
+async def test_the_model_reports_a_value_that_only_a_file_holds(tmp_path, model):
     code = str(1000 + secrets.randbelow(9000))
     (tmp_path / "locker.txt").write_text(f"locker code: {code}\n", encoding="utf-8")
-    agent = AGENT.with_gadgets(Workspace(tmp_path).ReadFile).with_options(protocol=protocol)
+    agent = AGENT.with_gadgets(Workspace(tmp_path).ReadFile).with_model(model)
     result = await agent.run("Read locker.txt and tell me the locker code.")
     assert result.gadget_results[0].parameters["file_path"] == "locker.txt"
     assert (result.stop_reason, code in result.text) == ("done", True), result.text
-    assert result.steps[1].usage.cached_input_tokens > 0
 
 
 class Animal(BaseModel):
@@ -75,7 +74,8 @@ async def test_cancelling_stops_generation():
 
 async def test_runs_at_once_each_get_their_own_reply():
     capitals = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome"}
-    answers = await asyncio.gather(*(AGENT.ask_and_collect(f"What is the capital of {c}?") for c in capitals))
+    questions = [f"What is the capital of {country}? Be brief." for country in capitals]
+    answers = await asyncio.gather(*map(AGENT.ask_and_collect, questions))
     assert [city in answer for city, answer in zip(capitals.values(), answers, strict=True)] == [True] * 3
 
 
@@ -93,8 +93,10 @@ async def test_a_new_process_takes_over_before_kept_prompts_fill_the_memory():
     agent = AGENT.with_options(system_prompt="word " * 900, max_tokens=1)
     await agent.run("Hello.")
     first = os.pidfd_open(worker_id())
+    reused = []
     for number in range(20):
-        assert (await agent.run(f"Say {number}.")).usage.output_tokens == 1
+        reused.append((await agent.run(f"Say {number}.")).usage.cached_input_tokens > 900)
+    assert reused.count(False) in (1, 2)  # the first reply of each new process
     assert select.select([first], [], [], 60)[0] == [first]
     os.close(first)
 

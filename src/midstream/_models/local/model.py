@@ -34,7 +34,9 @@ def local_model(name: str | None) -> Model:
             f"There is no folder or file {name!r}. After 'local:', write a model's folder, a GGUF file, "
             f"or a Hugging Face id such as {_DEFAULT.name}."
         )
-    return _LocalModel(ModelInfo(name, "local", "native"))
+    # Native passes suit the default model. A smaller one cannot plan, and a larger one need not.
+    is_a_copy = "smollm2-1.7b" in name.lower()
+    return _LocalModel(ModelInfo(name, "local", "native" if is_a_copy else "blocks"))
 
 
 @dataclass(frozen=True, slots=True)
