@@ -98,7 +98,7 @@ def paths():
             job: partial(trial, trials.partials if job.scene == "list" else trials.converse, job)
             for job in jobs
         }
-        *pairs, steps, latency = rounds(5, entries).values()
+        *pairs, steps, latency = rounds(9, entries).values()
         less, more = pairs[::2], pairs[1::2]
         each = [sample(figures, "cpu", unit) for figures, unit in zip(less, units, strict=True)]
         costs[path] = [*each, sample(steps, "cpu", 1e6 / small(50)), sample(latency, "delay", 1e6)]
