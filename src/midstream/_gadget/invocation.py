@@ -105,9 +105,10 @@ async def _in_thread(function: Callable[[], Any], outcome: Future[Any]) -> Any:
             except BaseException as error:  # passed as a value, since a future refuses StopIteration
                 outcome.set_result((None, error))
 
-    run = contextvars.copy_context().run
+    # Wrapped first, so that the outcome queues up behind whatever else the thread sends to the loop.
+    ending, run = asyncio.wrap_future(outcome), contextvars.copy_context().run
     threading.Thread(target=run, args=(work,), name="midstream-gadget", daemon=True).start()
-    value, error = await asyncio.wrap_future(outcome)
+    value, error = await ending
     if error is not None:
         raise error
     return value

@@ -71,6 +71,8 @@ def _close_abandoned(*, exiting: bool = False) -> None:
     for loop in list(_pools):
         if (loop.is_closed() or (exiting and not loop.is_running())) and (pool := _pools.pop(loop, None)):
             pool[0].close_sockets()
+            with contextlib.suppress(StopIteration):  # or its finalizer asks the loop, which will never run
+                pool[1].aclose().send(None)
 
 
 atexit.register(_close_abandoned, exiting=True)
