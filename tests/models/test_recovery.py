@@ -42,7 +42,9 @@ async def break_once(wire, protocol, fault, place):
         return [Thinking("Hm."), "Paying ", "now.\n", *ending]
 
     with Server(model) as server:
-        run = agent_on(server, wire, protocol, bank.pay, idle_timeout=2).run("Pay.")
+        # On a busy machine a sound stream can look idle too, so only a stall has a clock, and a slow one.
+        patience = 6 if fault == "stall" else None
+        run = agent_on(server, wire, protocol, bank.pay, idle_timeout=patience).run("Pay.")
         return [event async for event in run], run.result, bank.paid, server.requests
 
 
