@@ -7,6 +7,7 @@ import time
 
 import pytest
 from models.scenes import FAULTS, PROTOCOLS, SETUPS, agent_on, call, side_by_side
+from support.runs import shown_text
 from support.server import WIRES, Cut, Drop, Finish, Gate, HttpError, Server, Thinking
 
 import midstream
@@ -62,13 +63,7 @@ def test_a_broken_stream_ends_with_the_answer_and_one_run_of_the_call(matrix, wi
     assert type(retry.error) is (
         midstream.OverloadedError if fault == "error" else midstream.StreamInterrupted
     )
-    shown = ""
-    for event in events:
-        if event.type == "text":
-            shown += event.content
-        elif event.type == "retry":
-            shown = shown[: len(shown) - event.discarded]
-    assert shown == "Paying now.\nPaid."
+    assert shown_text(events) == "Paying now.\nPaid."
     assert requests[-1].text.count("Paying now.") == 1
     if place == "after a call":
         assert len(requests) == 2

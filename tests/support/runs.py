@@ -81,3 +81,13 @@ async def settle():
     """Let every task go as far as it can without the clock or the network."""
     for _ in range(50):
         await asyncio.sleep(0)
+
+
+def shown_text(events):
+    text = ""
+    for event in events:
+        if event.type == "text":
+            text += event.content
+        elif event.type == "retry":
+            text = text[: len(text) - event.discarded]
+    return text

@@ -14,6 +14,7 @@ from uuid import uuid4
 import pytest
 from integrations.durable import worker as worker_program
 from integrations.durable.agents import coded_client, durable, executions
+from support.runs import shown_text
 from support.server import Call, Gate, Server, Stall
 
 from midstream import Agent, gadget
@@ -74,16 +75,6 @@ async def seen(run, condition):
         if condition(event):
             return await events.aclose()
     pytest.fail("the run ended first")
-
-
-def shown_text(events):
-    text = ""
-    for event in events:
-        if event.type == "text":
-            text += event.content
-        elif event.type == "retry":
-            text = text[: len(text) - event.discarded]
-    return text
 
 
 def outcomes(events):
