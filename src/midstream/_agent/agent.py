@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
-from pydantic_core import to_json
 from typing_extensions import TypeForm, TypeVar
 
 from midstream._agent.background import run_sync
@@ -48,8 +47,10 @@ from midstream._engine.driver import Driver
 from midstream._engine.hooks import Hook, check_hook
 from midstream._engine.output.types import OutputType, output_type
 from midstream._engine.plan import Plan, Profile, model_override
+from midstream._engine.toolbox import Toolbox
 from midstream._gadget import Gadget
 from midstream._gadget.gadget import GadgetOptions
+from midstream._gadget.sets import GadgetSet
 
 if TYPE_CHECKING:
     from midstream._agent.midstream import Midstream
@@ -119,6 +120,7 @@ class Agent:
     scripts: bool = False
 
     _prompt: Prompt | None = field(default=None, init=False, repr=False)
+    _sources: Sequence[Gadget | GadgetSet] = field(init=False, repr=False)  # `gadgets`, with sets whole
     _profile: Profile = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -131,18 +133,12 @@ class Agent:
         for hook in hooks:
             check_hook(hook)
         client = self.client or default_client()
-        scripts = _run_script(self.gadgets) if self.scripts else None
-        gadgets = [*self.gadgets, scripts] if scripts else self.gadgets
         profile = Profile(
             models=(self.model, *fallbacks),
             find_model=client._access.model,
             new_retries=client._retries,
             system_prompt=self.system_prompt,
-            gadgets={g.name: g for g in gadgets},
-            gadget_characters={
-                g.name: len(to_json([g.name, g.description, g._spec.schema])) for g in gadgets
-            },
-            scripts=scripts,
+            toolbox=Toolbox(self._sources, _run_script if self.scripts else None),
             protocol=self.protocol,
             markers=self.markers,
             eager=self.eager,
@@ -183,7 +179,7 @@ class Agent:
 
     def with_gadgets(self, *gadgets: GadgetLike | Iterable[GadgetLike]) -> Self:
         """A copy that also has these gadgets."""
-        return self.with_options(gadgets=(*self.gadgets, *gadgets))
+        return self.with_options(gadgets=(*self._sources, *gadgets))
 
     def ask(self, prompt: Prompt) -> Self:
         """A copy that holds the prompt, for a run that is given none."""
@@ -358,7 +354,7 @@ class Agent:
             and (answers or not conversation.prompt)
             and not conversation.stored.handoffs
         ):
-            conversation.open_step.require_gadgets(self._profile.gadgets)
+            conversation.open_step.require_gadgets(self._profile.toolbox.gadgets)
         return conversation
 
     def _run(

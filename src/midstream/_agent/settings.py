@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from midstream._core.errors import UsageError
 from midstream._core.usage import Prices
 from midstream._gadget import Gadget
+from midstream._gadget.sets import GadgetSet, members
 
 GadgetLike: TypeAlias = Gadget | Callable[..., Any]
 
@@ -50,8 +51,11 @@ class GadgetList:
 
     def __set__(self, agent: object, given: Iterable[GadgetLike | Iterable[GadgetLike]]) -> None:
         by_name: dict[str, Gadget] = {}
-        for item in _flattened(given):
-            gadget = item if isinstance(item, Gadget) else Gadget(execute=item)
+        sources = [
+            item if isinstance(item, Gadget | GadgetSet) else Gadget(execute=item)
+            for item in _flattened(given)
+        ]
+        for gadget in members(sources):
             gadget._require_bound()
             if gadget.name in by_name:
                 raise UsageError(
@@ -59,10 +63,10 @@ class GadgetList:
                     "or rename it with gadget(function, name=...)."
                 )
             by_name[gadget.name] = gadget
-        vars(agent)["gadgets"] = tuple(by_name.values())
+        vars(agent).update(gadgets=tuple(by_name.values()), _sources=tuple(sources))
 
 
 def _flattened(given: Any) -> list[Any]:
-    if callable(given) or isinstance(given, str) or not isinstance(given, Iterable):
+    if callable(given) or isinstance(given, str | GadgetSet) or not isinstance(given, Iterable):
         return [given]
     return [item for inner in given for item in _flattened(inner)]

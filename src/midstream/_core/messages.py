@@ -80,6 +80,11 @@ class GadgetResult:
 
     `unexpected` says that the error is the text of an exception other than `GadgetError`, which may hold
     what users should not see. It is not stored.
+
+    `memo` is what a built-in noted for its later calls, such as which version of a file this text shows.
+    The model never reads it, and it is dropped when the text changes.
+
+    `whole` is all of the text, where that was too long to send.
     """
 
     type: ClassVar[Literal["gadget_result"]] = "gadget_result"
@@ -92,6 +97,8 @@ class GadgetResult:
     seconds: float = 0.0
     attachments: tuple[Annotated[Media, ByType], ...] = field(default=(), metadata=SPARSE)
     unexpected: bool = field(default=False, compare=False, repr=False, metadata=TRANSIENT)
+    memo: dict[str, Any] | None = field(default=None, compare=False, repr=False, metadata=SPARSE)
+    whole: str | None = field(default=None, compare=False, repr=False, metadata=SPARSE)
 
     @property
     def text(self) -> str:
@@ -102,7 +109,9 @@ class GadgetResult:
         """The same outcome, with other words for the model."""
         text = well_formed(text)
         result, error = (text, None) if self.status == "ok" else (None, text)
-        return replace(self, result=result, error=error)
+        if text == self.text:
+            return replace(self, result=result, error=error)
+        return replace(self, result=result, error=error, memo=None, whole=None)
 
 
 Part: TypeAlias = Text | Image | Document | Citation | ProviderData | GadgetCall | GadgetResult

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 from midstream._core.errors import MidstreamError
@@ -121,6 +121,7 @@ class Driver:
             context,
             self.stop,
             plan.outer.run.stray_threads if plan.outer else [],
+            plan.outer.run.cleanup if plan.outer else AsyncExitStack(),
         )
         loop = self._loop = Loop(plan, state, scope)
         reason: StopReason = "cancelled"
@@ -143,6 +144,8 @@ class Driver:
                 loop.commit(await loop.step.drain())
         if self._timer:
             self._insist_later()
+        if not plan.outer:
+            await scope.cleanup.aclose()
         return reason
 
     def _end(self, reason: StopReason) -> None:

@@ -125,7 +125,10 @@ class Hooks:
             changed = await _applied(method, result, GadgetResult)
             if changed is not result:
                 identity = {"gadget_name": result.gadget_name, "invocation_id": result.invocation_id}
-                result = replace(changed, **identity).with_text(changed.text)
+                same = result if changed.text == result.text else result.with_text(changed.text)
+                result = replace(changed, **identity, memo=same.memo, whole=same.whole).with_text(
+                    changed.text
+                )
         return result
 
     def around(self, work: Run[Any] | Request | GadgetCall) -> AbstractAsyncContextManager[Report | None]:

@@ -123,7 +123,7 @@ class Loop:
         config = await agent.configure(allow_calls=not self._calls_are_off)
         if await agent.window.is_full():
             await self._compact(config)
-        await agent.retries.turn(config.model)
+        await agent.models.retries.turn(config.model)
         state.take_sent_messages()
         return await self._with_messages(config, *state.conversation.messages)
 
@@ -164,9 +164,9 @@ class Loop:
         conversation = self._state.conversation
         step, moved_on = conversation.open_step, conversation.prompt is not None
         assert step
-        if step.answers or not moved_on:
-            step.require_gadgets(self._agent.profile.gadgets)
         config = await self._agent.configure()
+        if step.answers or not moved_on:
+            step.require_gadgets(self._agent.profile.toolbox.gadgets)
         self.step = self._new_step(config._replace(rules=config.rules._replace(may_pause=not moved_on)))
         outcome = await self.step.resume(step, moved_on=moved_on)
         has_news = bool(conversation.queued)
@@ -180,8 +180,7 @@ class Loop:
         profile, state.handoffs = await follow_handoffs(plan.profile, state.handoffs)
         if plan.deps is None and profile is not plan.profile:
             profile.warn_of_missing_deps()
-        self._agent = ActiveAgent(plan, profile, state.conversation, state.ledger)
-        self._agent.pass_over(state.models_failed)
+        self._agent = ActiveAgent(plan, profile, state.conversation, state.ledger, state.models_failed)
         self._scope.feed.observe_with(self._agent.hooks.observers)
 
     async def _compact(self, config: StepConfig) -> None:
@@ -205,7 +204,7 @@ class Loop:
             logger.warning("The conversation is compacted with no summary: %s", error)
             return None
         room = 2 * min(window, config.model.info.context_window or window)
-        await self._agent.retries.turn(config.model)
+        await self._agent.models.retries.turn(config.model)
         config = await self._with_messages(config, summary.transcript(work.to_summarise(), room))
         if not await self._reserve(config):
             return None

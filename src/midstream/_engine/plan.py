@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from midstream._core.model import Markers, Model
 from midstream._core.usage import Prices
@@ -15,10 +15,8 @@ from midstream._engine.calls.people import Answerer, Approver
 from midstream._engine.hooks import Hook
 from midstream._engine.output.types import OutputType
 from midstream._engine.retries import Retries
+from midstream._engine.toolbox import Toolbox
 from midstream._gadget import Gadget
-
-if TYPE_CHECKING:
-    from midstream._engine.scripts import RunScript
 
 # The model that answers every request in this context, whatever the agents name.
 model_override: ContextVar[Model | None] = ContextVar("midstream model override", default=None)
@@ -32,9 +30,7 @@ class Profile:
     find_model: Callable[[str | None], Model]
     new_retries: Callable[[], Retries]
     system_prompt: str | Callable[..., Any] | None
-    gadgets: Mapping[str, Gadget]
-    gadget_characters: Mapping[str, int]
-    scripts: RunScript | None  # which is also among the gadgets
+    toolbox: Toolbox
     protocol: Literal["auto", "blocks", "native"]
     markers: Markers
     eager: bool
@@ -52,7 +48,7 @@ class Profile:
     context_window: int | None
 
     def warn_of_missing_deps(self) -> None:
-        if names := [name for name, gadget in self.gadgets.items() if gadget._wants_deps]:
+        if names := [name for name, gadget in self.toolbox.gadgets.items() if gadget._wants_deps]:
             warnings.warn(
                 f"The run has no deps, and the GadgetContext of {', '.join(names)} asks for them. "
                 "Pass deps=... to the run.",

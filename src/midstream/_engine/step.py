@@ -88,7 +88,7 @@ class StepRunner:
         )
         self._stored_reply: Message | None = None
         self._handoffs = 0
-        scripts = config.profile.scripts
+        scripts = config.profile.toolbox.scripts
         self._scripts = scripts.in_step(config, self.scheduler, self._reply) if scripts else None
         self._schedule = self._scripts.submit if self._scripts else self.scheduler.submit
 
@@ -166,7 +166,7 @@ class StepRunner:
                 if job.closing_words is not None:
                     outcome.closing_words = job.closing_words
                 if not outcome.pending and isinstance(
-                    self._config.profile.gadgets.get(job.call.gadget_name), Handoff
+                    self._config.profile.toolbox.gadgets.get(job.call.gadget_name), Handoff
                 ):
                     outcome.handoff = job.call.gadget_name
         return outcome

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager, suppress
 from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
 from midstream._core.encoding import well_formed
 from midstream._core.errors import GadgetError, UsageError
-from midstream._core.messages import GadgetCall
+from midstream._core.messages import GadgetCall, GadgetResult, Message
 
 Deps = TypeVar("Deps", default=Any)
 
@@ -32,6 +32,10 @@ class RelayedError(GadgetError):
 class Host:
     """The run, as one call sees it. This base is the host of a gadget that is invoked on its own."""
 
+    by_model = False  # a model made the call, and not the program with `invoke`
+    in_script = False
+    approved = False  # a person, or the `approve` callback, allowed this very call
+
     def __init__(self, call: GadgetCall, deps: Any) -> None:
         self.call = call
         self.deps = deps
@@ -39,6 +43,7 @@ class Host:
         self.deadline: asyncio.Timeout | None = None
         self.thread: Future[Any] | None = None  # while a sync gadget's thread has the call
         self.gave_json = False  # the result's text is a value's JSON, and not a string that the gadget gave
+        self.memo: dict[str, Any] | None = None  # for the result, if it is `ok`
         self._loop_thread = threading.get_ident()
         self._people_awaited = 0
         self._time_left: float | None = None
@@ -46,6 +51,21 @@ class Host:
     @property
     def on_loop(self) -> bool:
         return threading.get_ident() == self._loop_thread
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        """What the model had read when it wrote this call."""
+        return ()
+
+    @property
+    def sibling_results(self) -> Sequence[GadgetResult]:
+        """Those so far of the same reply or, in a script, of that script. The model has read none of them."""
+        return ()
+
+    @property
+    def cleanup(self) -> AsyncExitStack | None:
+        """Closed when the outermost run ends, pauses or is stopped. None where there is no run."""
+        return None
 
     def progress(self, message: str) -> None:
         """May be called from any thread."""

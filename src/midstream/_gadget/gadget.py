@@ -46,6 +46,7 @@ class GadgetOptions(TypedDict, total=False):
     idempotent: bool
     read_only: bool
     enabled: EnabledRule
+    deferred: bool
 
 
 class Gadget(Generic[P, R]):
@@ -64,6 +65,7 @@ class Gadget(Generic[P, R]):
         idempotent: Safe to run again when a crash has left a call's outcome unknown.
         read_only: A call changes nothing, so a script need not wait for it. It implies `idempotent`.
         enabled: A bool, or a predicate of the run's `deps` that is asked before each step.
+        deferred: Left out of requests until the model has found it with `FindGadgets`.
     """
 
     def __init__(
@@ -80,6 +82,7 @@ class Gadget(Generic[P, R]):
         idempotent: bool = False,
         read_only: bool = False,
         enabled: EnabledRule = True,
+        deferred: bool = False,
     ) -> None:
         _check_body(execute)
         functools.update_wrapper(self, execute, updated=())
@@ -94,6 +97,7 @@ class Gadget(Generic[P, R]):
         self.idempotent = idempotent
         self.read_only = read_only
         self.enabled = enabled
+        self.deferred = deferred
         self._instructions = ""  # for the system prompt, where gadgets that share a text give it once
         self._context_parameter, self._wants_deps = signature.context_parameter(execute)
         self._unbound = signature.is_unbound_method(execute)
@@ -172,7 +176,7 @@ class Gadget(Generic[P, R]):
         of = f"of {self.name!r}"
         check_kind(f"The description {of}", self.description, str, "a string")
         check_number(f"The timeout {of}, in seconds,", self.timeout)
-        for option in ("exclusive", "eager", "idempotent", "read_only"):
+        for option in ("exclusive", "eager", "idempotent", "read_only", "deferred"):
             check_kind(f"{option} {of}", getattr(self, option), bool, "True or False")
         for option in ("needs_approval", "enabled"):
             if not callable(rule := getattr(self, option)):

@@ -101,8 +101,9 @@ async def execute(gadget: Gadget[..., Any], keywords: dict[str, Any], host: Host
             level = logging.ERROR if unexpected else logging.DEBUG
             logger.log(level, "Gadget %s raised", gadget.name, exc_info=True)
     result = host.call.outcome(status, text, seconds=time.perf_counter() - started)
-    if attachments or unexpected:
-        return replace(result, attachments=attachments, unexpected=unexpected)
+    memo = host.memo if status == "ok" else None
+    if attachments or unexpected or memo:
+        return replace(result, attachments=attachments, unexpected=unexpected, memo=memo)
     return result
 
 

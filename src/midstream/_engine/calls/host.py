@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from midstream._core.events import Event, GadgetProgressEvent, HumanInputRequiredEvent, OpenRequest
-from midstream._core.messages import GadgetCall, Status
+from midstream._core.messages import GadgetCall, GadgetResult, Message, Status
 from midstream._engine.calls.people import Answer, Callbacks, People
 from midstream._engine.calls.states import Job
 from midstream._engine.feed import Feed
@@ -41,6 +41,7 @@ class RunScope(NamedTuple):
     context: contextvars.Context
     fail: Callable[[BaseException], None]
     stray_threads: list[StrayThread]
+    cleanup: AsyncExitStack
 
 
 class CallRules(NamedTuple):
@@ -51,6 +52,7 @@ class CallRules(NamedTuple):
     callbacks: Callbacks
     eager: bool
     result_limit: int
+    messages: Sequence[Message]
     may_pause: bool = True  # if not, a request that nobody answers is denied
 
 
@@ -62,12 +64,31 @@ async def ask(run: RunScope, rules: CallRules, request: OpenRequest) -> Answer:
 class CallHost(Host):
     """What `GadgetContext` and a sub-agent can ask of the run."""
 
-    def __init__(self, run: RunScope, rules: CallRules, job: Job, call: GadgetCall) -> None:
+    by_model = True
+
+    def __init__(
+        self, run: RunScope, rules: CallRules, job: Job, call: GadgetCall, siblings: Iterable[Job]
+    ) -> None:
         super().__init__(call, run.deps)
+        self.in_script = job.parent is not None
+        self.approved = job.held is not None and job.held.state == "approved"
+        self._siblings = siblings
         self.run = run
         self.rules = rules
         self.job = job
         self._one_question = asyncio.Lock()  # an answer names only the call
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        return self.rules.messages
+
+    @property
+    def sibling_results(self) -> Sequence[GadgetResult]:
+        return [job.result for job in list(self._siblings) if job.result and job.parent is self.job.parent]
+
+    @property
+    def cleanup(self) -> AsyncExitStack:
+        return self.run.cleanup
 
     def progress(self, message: str, event: Event | None = None) -> None:
         if self.job.result is not None:  # a thread that outlived its call

@@ -205,7 +205,8 @@ class Scheduler:
         async with nullcontext() if job.script else self.run.slots:
             await _begin(job)
             async with self.rules.hooks.around(call) as report:
-                host = CallHost(self.run, self.rules, job, call)
+                siblings = self._inner if job.parent else self.jobs.values()
+                host = CallHost(self.run, self.rules, job, call, siblings)
                 result = await (job.script.run(call) if job.script else execute(gadget, keywords, host))
                 job.gave_json = host.gave_json
                 if host.thread and not host.thread.done() and not gadget.read_only:
