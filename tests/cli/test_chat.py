@@ -10,7 +10,7 @@ from cli.program import CTRL_C, CTRL_D, ENTER, ESC, is_running
 from support.server import Call, Gate, HttpError, Tokens
 
 from midstream import History, Image
-from midstream._cli.mentions import as_path, completions, mentioned
+from midstream._cli.chat.mentions import as_path, completions, mentioned
 
 
 def edit(name, search, replace):

@@ -7,8 +7,8 @@ import re
 import pytest
 from support.server import MODELS, WIRES, Call, Cut, Gate, HttpError, Server, Thinking, Tokens, block
 
-from midstream._cli import check_probes
-from midstream._cli.check import check
+from midstream._cli.check import probes
+from midstream._cli.check.report import check
 
 COLOURS = ("red", "green", "blue")
 GATES = {}
@@ -61,7 +61,7 @@ def checked(monkeypatch, capsys, tmp_path):
 
     GATES.clear()
     clock = itertools.count(step=0.006)
-    monkeypatch.setattr(check_probes._Trial, "note", note)
+    monkeypatch.setattr(probes._Trial, "note", note)
 
     async def run(script, model="openai-chat:gpt-4o-mini", **flags):
         with Server(script) as server:

@@ -14,7 +14,7 @@ from support.obliging import obliging
 from typer.main import get_command
 
 from midstream._cli.commands import app
-from midstream._cli.process import Code
+from midstream._cli.process.lifecycle import Code
 
 ROOT = Path(__file__).parents[2]
 PAGE, CODING_PAGE = (

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from midstream._cli.prose import Prose
-from midstream._cli.screen import Screen
+from midstream._cli.display.markdown import StreamedMarkdown
+from midstream._cli.display.screen import Screen
 
 BLOCKS = [
     "# A heading",
@@ -26,7 +26,7 @@ BLOCKS = [
 
 def rendered(text, size):
     """The lines, and the height of the tallest tail on the way."""
-    prose, lines, tallest = Prose(Screen(io.StringIO(), live=False)), [], 0
+    prose, lines, tallest = StreamedMarkdown(Screen(io.StringIO(), live=False)), [], 0
     for start in range(0, len(text), size):
         prose.add(text[start : start + size])
         finished, tail = prose.advance()
@@ -39,7 +39,7 @@ def rendered(text, size):
 @given(st.lists(st.sampled_from(BLOCKS), min_size=1, max_size=3, unique=True), st.integers(7, 60))
 def test_the_lines_are_the_same_wherever_the_text_is_split(blocks, size):
     text = "\n\nAnd:\n\n".join(blocks)
-    uncut = Prose(Screen(io.StringIO(), live=False))._new_lines(text)
+    uncut = StreamedMarkdown(Screen(io.StringIO(), live=False))._new_lines(text)
     assert rendered(text, size)[0] == uncut
 
 

@@ -13,7 +13,7 @@ from support.server import Call, Gate
 from support.shared import missing
 
 from midstream import GadgetCall, UsageError
-from midstream._cli.rules import Rules, caution, is_secret, offer
+from midstream._cli.approval.rules import Rules, caution, is_secret, offer
 from midstream._cli.settings import load_settings
 from midstream.gadgets import Workspace
 

@@ -8,7 +8,7 @@ from cli.program import real
 from support.server import Call, HttpError
 
 from midstream import UsageError
-from midstream._cli.prompt import system_prompt_here
+from midstream._cli.agent.system_prompt import system_prompt_here
 from midstream._cli.settings import load_schema, load_settings
 
 

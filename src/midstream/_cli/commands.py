@@ -17,7 +17,7 @@ Work = Coroutine[Any, Any, int]  # what a command gives to be run, which in turn
 
 
 def _execute(work: Work, **root_flags: Any) -> None:
-    from midstream._cli.process import execute
+    from midstream._cli.process.lifecycle import execute
 
     execute(work)
 
@@ -183,7 +183,7 @@ def check(
     as_json: Annotated[bool, Option("--json", help="Write the findings as one JSON object.")] = False,
 ) -> Work:
     """Try a model with a few small requests, and say what works."""
-    from midstream._cli.check import check
+    from midstream._cli.check.report import check
 
     return check(context.params)
 
@@ -230,6 +230,6 @@ def mcp_serve(
     network: Network = None,
 ) -> Work:
     """Serve this folder's file gadgets on standard input and output."""
-    from midstream._cli.servers import serve
+    from midstream._cli.agent.mcp_servers import serve
 
     return serve(allow_commands=allow_commands, sandbox=bool(sandbox), network=bool(network))

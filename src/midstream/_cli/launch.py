@@ -7,12 +7,12 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from midstream import UsageError
-from midstream._cli.process import Code, warn
-from midstream._cli.saved import SavedChat
-from midstream._cli.session import Session
+from midstream._cli.agent.gadgets import open_gadgets
+from midstream._cli.chat.saved import SavedChat
+from midstream._cli.chat.session import Session
+from midstream._cli.process.lifecycle import Code, warn
 from midstream._cli.settings import load_image, load_schema, load_settings
 from midstream._cli.text import read_stream
-from midstream._cli.toolbox import open_toolbox
 from midstream._gadget.invocation import call_unblocked
 
 _QUIET_SECONDS = 3
@@ -31,12 +31,12 @@ async def launch(flags: Mapping[str, Any], *, with_gadgets: bool) -> Code:
 
     async with AsyncExitStack() as stack:
         if with_gadgets:
-            session.equip(await stack.enter_async_context(open_toolbox(settings, session.workspace)))
+            session.equip(await stack.enter_async_context(open_gadgets(settings, session.workspace)))
         session.agent = await session.agent_on(flags["model"] or session.saved.model)
         if resumes and not (flags["model"] or session.saved.model):
             warn(f"This chat does not record its model, so it goes on with {session.agent.model}.")
         if is_chat:
-            from midstream._cli.chat import Chat
+            from midstream._cli.chat.loop import Chat
 
             return await Chat(session, images, flags["model"]).converse()
         try:

@@ -11,11 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from midstream import Gadget, UsageError, model_catalog
-from midstream._cli.process import Code, warn
-from midstream._cli.screen import Screen
+from midstream._cli.agent.gadgets import open_gadgets
+from midstream._cli.display.screen import Screen
+from midstream._cli.process.lifecycle import Code, warn
 from midstream._cli.settings import config_path, load_settings
 from midstream._cli.text import nearest, visible
-from midstream._cli.toolbox import open_toolbox
 from midstream.gadgets import Workspace
 
 _TRAITS = {"needs_approval": "asks first", "exclusive": "runs alone", "idempotent": "is safe to repeat"}
@@ -91,7 +91,7 @@ def _show(*parts: RenderableType) -> None:
 
 def _toolbox(flags: Mapping[str, Any]) -> AbstractAsyncContextManager[tuple[Gadget, ...]]:
     settings = load_settings(flags)
-    return open_toolbox(settings, Workspace(".", sandbox=settings.sandbox, network=settings.network))
+    return open_gadgets(settings, Workspace(".", sandbox=settings.sandbox, network=settings.network))
 
 
 def _named(name: str, gadgets: Sequence[Gadget]) -> Gadget:

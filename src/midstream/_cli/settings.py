@@ -14,7 +14,7 @@ from typing import Any
 from platformdirs import user_config_path
 
 from midstream import Agent, AuthenticationError, Image, Midstream, MidstreamError, UsageError, model_catalog
-from midstream._cli.keys import KeyCommand
+from midstream._cli.key_command import KeyCommand
 from midstream._cli.text import nearest, read_file
 
 # For the type of a field below: what TOML must give, and how to ask for it.

@@ -4,10 +4,10 @@ import re
 from typing import TextIO
 
 from midstream import Event, Hook, Request, StreamInterrupted
-from midstream._cli.process import warn
-from midstream._cli.streams import backlog, drained
+from midstream._cli.display.run_view import as_json
+from midstream._cli.process.lifecycle import warn
+from midstream._cli.process.streams import backlog, drained
 from midstream._cli.text import visible
-from midstream._cli.transcript import as_json
 
 _MOST_UNREAD_LINES = 10_000
 _BEGAN_DIFFERENTLY = "The second try began differently, so the output is incomplete. Run it again."

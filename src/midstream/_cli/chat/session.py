@@ -7,18 +7,18 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from midstream import Agent, Gadget, Hook, MidstreamError, RunResult
-from midstream._cli.approvals import Person
-from midstream._cli.changes import RecordingWorkspace
-from midstream._cli.keyboard import Keyboard
-from midstream._cli.mentions import Part, mentioned
-from midstream._cli.pipes import EventLines, FinalAnswer, StreamedAnswer
-from midstream._cli.process import Code, on_signals, warn
-from midstream._cli.prompt import system_prompt_here
-from midstream._cli.rules import Rule, Rules, is_secret, names_a_secret
-from midstream._cli.saved import SavedChat
-from midstream._cli.screen import Screen
+from midstream._cli.agent.changes import RecordingWorkspace
+from midstream._cli.agent.system_prompt import system_prompt_here
+from midstream._cli.approval.approver import Approver
+from midstream._cli.approval.rules import Rule, Rules, is_secret, names_a_secret
+from midstream._cli.chat.mentions import Part, mentioned
+from midstream._cli.chat.saved import SavedChat
+from midstream._cli.display.keyboard import Keyboard
+from midstream._cli.display.pipes import EventLines, FinalAnswer, StreamedAnswer
+from midstream._cli.display.run_view import RunView
+from midstream._cli.display.screen import Screen
+from midstream._cli.process.lifecycle import Code, on_signals, warn
 from midstream._cli.settings import Settings, is_embedded
-from midstream._cli.transcript import Transcript
 from midstream.gadgets import AskUser
 
 # A message may begin with a path, such as /etc/hosts.
@@ -83,10 +83,10 @@ class Session:
         """Run to the end. With no prompt, go on from where the history stops."""
         self.saved.model = str(self.agent.model)
         self.workspace.page_size = _EMBEDDED_PAGE_CHARACTERS if is_embedded(self.agent) else _PAGE_CHARACTERS
-        transcript = Transcript(self.screen, self.keyboard, verbose=self.settings.verbose)
-        person = Person(transcript, self.workspace, self.rules, self.settings, is_there=self.can_ask)
-        hooks: list[Hook] = [self.saved, person, *self._outputs(transcript)]
-        agent = self.agent.with_options(hooks=hooks, approve=person.approve, ask_human=person.answer)
+        view = RunView(self.screen, self.keyboard, verbose=self.settings.verbose)
+        approver = Approver(view, self.workspace, self.rules, self.settings, is_there=self.can_ask)
+        hooks: list[Hook] = [self.saved, approver, *self._outputs(view)]
+        agent = self.agent.with_options(hooks=hooks, approve=approver.approve, ask_human=approver.answer)
         run = agent.run(prompt or None, history=self.saved.history, output=self._schema)
 
         def send(line: str) -> bool:
@@ -96,16 +96,18 @@ class Session:
                 run.send([*mentioned(line).values(), line])
             except MidstreamError:  # the run has ended, or a file is bad: the chat takes the line up
                 return False
-            transcript.unread.append(line)
+            view.unread.append(line)
             return True
 
         try:
-            async with self.attended(transcript, send, run.cancel):
+            async with self.attended(view, send, run.cancel):
                 reason = (await run).stop_reason
         finally:
             self.results.append(run.result)
-        if self.settings.fail_on_deny and person.denied:
-            warn(f"A call of {person.denied.gadget_name} was denied, so the run has failed (--fail-on-deny).")
+        if self.settings.fail_on_deny and approver.denied:
+            warn(
+                f"A call of {approver.denied.gadget_name} was denied, so the run has failed (--fail-on-deny)."
+            )
             return Code.DENIED
         if reason == "done":
             return Code.DONE
@@ -117,19 +119,19 @@ class Session:
 
     @asynccontextmanager
     async def attended(
-        self, transcript: Transcript, send: Callable[[str], bool], stop: Callable[[], object]
+        self, view: RunView, send: Callable[[str], bool], stop: Callable[[], object]
     ) -> AsyncIterator[None]:
         """Show some work, and take keys meanwhile: a line goes to `send`, and Esc or Ctrl-C calls `stop`."""
         listens = self.can_ask and self.screen.is_live and bool(self._gadgets)
-        async with transcript.showing(takes_keys=listens):
+        async with view.showing(takes_keys=listens):
             with on_signals(lambda _: stop(), "SIGINT"), self.keyboard.serving(send, stop, listens=listens):
                 yield
 
-    def _outputs(self, transcript: Transcript) -> list[Hook]:
+    def _outputs(self, view: RunView) -> list[Hook]:
         if self.settings.as_json:
-            return [EventLines(self._stdout), *([transcript] if self.settings.verbose else [])]
+            return [EventLines(self._stdout), *([view] if self.settings.verbose else [])]
         if self.screen.is_live:
-            return [transcript]
+            return [view]
         if self.agent.gadgets or self._schema is not None:
-            return [FinalAnswer(self._stdout, is_object=self._schema is not None), transcript]
-        return [StreamedAnswer(self._stdout), transcript]
+            return [FinalAnswer(self._stdout, is_object=self._schema is not None), view]
+        return [StreamedAnswer(self._stdout), view]

@@ -10,8 +10,8 @@ from enum import IntEnum
 from typing import Any, NoReturn
 
 from midstream import HistoryError, MidstreamError, UsageError
-from midstream._cli.logs import Log
-from midstream._cli.streams import drained, unblocked
+from midstream._cli.process.logs import Log
+from midstream._cli.process.streams import drained, unblocked
 from midstream._cli.text import visible
 
 _PARTING_SECONDS = 1

@@ -9,12 +9,12 @@ from typing import Any
 from rich.text import Text
 
 from midstream import Event, GadgetCall, GadgetError, GadgetResult, Hook, Request, Run
-from midstream._cli.calls import indented, is_foldable, proposal, script_of
-from midstream._cli.changes import RecordingWorkspace
-from midstream._cli.rules import SECRET_WARNING, Rule, Rules, caution, offer, path_of
+from midstream._cli.agent.changes import RecordingWorkspace
+from midstream._cli.approval.rules import SECRET_WARNING, Rule, Rules, caution, offer, path_of
+from midstream._cli.display.calls import indented, is_foldable, proposal, script_of
+from midstream._cli.display.run_view import RunView
 from midstream._cli.settings import Settings
 from midstream._cli.text import visible
-from midstream._cli.transcript import Transcript
 
 _NOBODY_TO_APPROVE = (
     "there is no terminal to ask on, and neither --yes nor --allow covers it. Go on without it."
@@ -30,12 +30,12 @@ _ANSWER = re.compile(
 )
 
 
-class Person(Hook):
+class Approver(Hook):
     """Decides a run's calls by the rules, or else asks, one at a time."""
 
     def __init__(
         self,
-        transcript: Transcript,
+        view: RunView,
         workspace: RecordingWorkspace,
         rules: Rules,
         settings: Settings,
@@ -43,7 +43,7 @@ class Person(Hook):
         is_there: bool,
     ) -> None:
         self.denied: GadgetCall | None = None
-        self._transcript, self._workspace, self._rules = transcript, workspace, rules
+        self._view, self._workspace, self._rules = view, workspace, rules
         self._settings, self._is_there = settings, is_there
         self._floor = asyncio.Lock()
         self._unsettled: dict[str, tuple[GadgetCall, asyncio.Event]] = {}
@@ -88,8 +88,8 @@ class Person(Hook):
         if not self._is_there:
             return _NOBODY_TO_ANSWER
         request = Text.assemble(("? ", "yellow"), (visible(question), "bold"))
-        async with self._floor, self._transcript.paused(request):
-            line = await self._transcript.keyboard.ask("  Answer: ", self._transcript.screen)
+        async with self._floor, self._view.paused(request):
+            line = await self._view.keyboard.ask("  Answer: ", self._view.screen)
         return line.strip() or "(no answer)"
 
     async def _verdict(self, call: GadgetCall) -> bool | str:
@@ -134,15 +134,15 @@ class Person(Hook):
 
     async def _decide(self, call: GadgetCall, diff: str | None, always: Rule | str) -> bool | str:
         """`always` is the rule that the person may add, or the reason why there is none."""
-        is_folded = is_foldable(diff) and not self._transcript.verbose
+        is_folded = is_foldable(diff) and not self._view.verbose
         while True:
-            async with self._transcript.paused(proposal(call, diff, is_folded=is_folded)):
+            async with self._view.paused(proposal(call, diff, is_folded=is_folded)):
                 choices = ["(y)es", "(n)o [reason]", *["(v)iew all"] * is_folded]
                 if isinstance(always, Rule):
                     choices.append(f"(a)lways allow {visible(str(always))}".replace("\n", r"\n"))
                 else:
-                    self._transcript.screen.print(indented(Text(always, "yellow")))
-                self._transcript.screen.print(indented(Text(" · ".join(choices), "dim")))
+                    self._view.screen.print(indented(Text(always, "yellow")))
+                self._view.screen.print(indented(Text(" · ".join(choices), "dim")))
                 answer = await self._answer()
             if answer["always"] and isinstance(always, Rule):
                 self._rules.always.append(always)
@@ -152,7 +152,7 @@ class Person(Hook):
 
     async def _answer(self) -> re.Match[str]:
         """A sentence that is no answer is a message: it may have been begun before the request was seen."""
-        keyboard, screen = self._transcript.keyboard, self._transcript.screen
+        keyboard, screen = self._view.keyboard, self._view.screen
         while True:
             line = await keyboard.ask("  Allow? ", screen)
             if answer := _ANSWER.fullmatch(line.strip()):

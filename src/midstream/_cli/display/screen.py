@@ -12,7 +12,7 @@ from rich.console import COLOR_SYSTEMS, Console, RenderableType
 from rich.segment import Segment
 from rich.theme import Theme
 
-from midstream._cli.process import on_signals
+from midstream._cli.process.lifecycle import on_signals
 
 # Only the terminal's own colours, and no backgrounds, so that it reads on light and dark alike.
 _THEME = Theme({"markdown.code": "cyan", "markdown.code_block": "none", "markdown.link_url": "underline"})

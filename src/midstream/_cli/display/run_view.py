@@ -26,13 +26,13 @@ from midstream import (
     RunResult,
     Step,
 )
-from midstream._cli.calls import OpenCall, hosted, indented, outcome, script_of, spinner
-from midstream._cli.keyboard import Keyboard
-from midstream._cli.logs import Log
-from midstream._cli.process import warn
-from midstream._cli.prose import Prose, highlighted
-from midstream._cli.screen import Screen
-from midstream._cli.streams import drained
+from midstream._cli.display.calls import OpenCall, hosted, indented, outcome, script_of, spinner
+from midstream._cli.display.keyboard import Keyboard
+from midstream._cli.display.markdown import StreamedMarkdown, highlighted
+from midstream._cli.display.screen import Screen
+from midstream._cli.process.lifecycle import warn
+from midstream._cli.process.logs import Log
+from midstream._cli.process.streams import drained
 from midstream._cli.text import counted, visible
 from midstream.gadgets import AskUser
 
@@ -43,7 +43,7 @@ _OPEN_CALLS_SHOWN = 8
 _GLIMPSE_CHARACTERS = 1_000
 
 
-class Transcript(Hook):
+class RunView(Hook):
     """On a live screen it shows all. Elsewhere the answer has its own stream, and this shows the rest."""
 
     def __init__(
@@ -53,7 +53,7 @@ class Transcript(Hook):
         self.unread: list[str] = []  # messages that were sent, and that the model has yet to get
         self._script = ""  # the one under which the last call was shown
         self._began = time.monotonic()
-        self._prose = Prose(screen)
+        self._prose = StreamedMarkdown(screen)
         self._calls: dict[str, OpenCall] = {}
         self._lasting: list[str] = []
         self._thoughts: list[str] = []

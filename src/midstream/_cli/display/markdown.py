@@ -12,7 +12,7 @@ from rich.markdown import CodeBlock, Heading, Markdown, MarkdownElement, TableEl
 from rich.syntax import Syntax
 from rich.table import Table
 
-from midstream._cli.screen import Screen
+from midstream._cli.display.screen import Screen
 from midstream._cli.text import visible
 
 # These rules would hide some of the model's text, or let it spell a control character.
@@ -75,7 +75,7 @@ def highlighted(code: str, language: str) -> Syntax:
     return Syntax(code, language, theme="ansi_dark", word_wrap=True)
 
 
-class Prose:
+class StreamedMarkdown:
     def __init__(self, screen: Screen) -> None:
         self._screen = screen
         self._pieces: list[str] = []

@@ -12,14 +12,14 @@ from pathlib import Path
 from types import ModuleType
 
 from midstream import Agent, Gadget, UsageError
-from midstream._cli.servers import connected
+from midstream._cli.agent.mcp_servers import connected
 from midstream._cli.settings import Settings, names_a_file
 from midstream._cli.text import nearest
 from midstream.gadgets import WebSearch, Workspace
 
 
 @asynccontextmanager
-async def open_toolbox(settings: Settings, workspace: Workspace) -> AsyncIterator[tuple[Gadget, ...]]:
+async def open_gadgets(settings: Settings, workspace: Workspace) -> AsyncIterator[tuple[Gadget, ...]]:
     """The gadgets. Inside the block, what they print goes to standard error."""
     with redirect_stdout(sys.stderr):
         built_in = [

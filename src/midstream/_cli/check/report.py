@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from midstream import Agent, model_catalog
-from midstream._cli.check_probes import Finding, Probes
-from midstream._cli.process import Code
+from midstream._cli.check.probes import Finding, Probes
+from midstream._cli.process.lifecycle import Code
 from midstream._cli.settings import load_settings
 from midstream._cli.text import visible
 

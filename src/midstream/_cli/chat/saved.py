@@ -12,7 +12,7 @@ from typing import Any
 from platformdirs import user_data_path
 
 from midstream import Event, GadgetCall, History, HistoryError, Hook, Request, Run, UsageError
-from midstream._cli.process import warn
+from midstream._cli.process.lifecycle import warn
 from midstream.gadgets._atomic import Draft
 
 _CHATS_LISTED = 20

@@ -18,16 +18,16 @@ from prompt_toolkit.shortcuts import CompleteStyle
 from rich.text import Text
 
 from midstream import Agent, Hook, Image, MidstreamError, Request, UsageError
-from midstream._cli.calls import diff_lines
+from midstream._cli.agent.system_prompt import project_notes
+from midstream._cli.chat.mentions import Part, as_path, completions, mentioned
+from midstream._cli.chat.saved import SavedChat, private_folder, recent_chats
+from midstream._cli.chat.session import COMMAND, Session
+from midstream._cli.display.calls import diff_lines
+from midstream._cli.display.run_view import RunView, totals
 from midstream._cli.listings import columns, gadget_rows
-from midstream._cli.mentions import Part, as_path, completions, mentioned
-from midstream._cli.process import Code
-from midstream._cli.prompt import project_notes
-from midstream._cli.saved import SavedChat, private_folder, recent_chats
-from midstream._cli.session import COMMAND, Session
+from midstream._cli.process.lifecycle import Code
 from midstream._cli.settings import load_image
 from midstream._cli.text import counted, nearest, visible
-from midstream._cli.transcript import Transcript, totals
 from midstream.gadgets import Workspace
 
 T = TypeVar("T")
@@ -214,7 +214,7 @@ class Chat:
 
     async def _wait(self, status: str, work: Awaitable[T]) -> T:
         session, task = self._session, asyncio.ensure_future(work)
-        shown = Transcript(session.screen, session.keyboard, status=status)
+        shown = RunView(session.screen, session.keyboard, status=status)
         try:
             async with session.attended(shown, lambda _: False, task.cancel):
                 return await task

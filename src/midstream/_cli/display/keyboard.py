@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from midstream._cli.screen import Screen, in_background
-from midstream._cli.streams import drained
+from midstream._cli.display.screen import Screen, in_background
+from midstream._cli.process.streams import drained
 
 if TYPE_CHECKING:
     from prompt_toolkit.input import Input

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from midstream import Gadget
-from midstream._cli.process import Code
+from midstream._cli.process.lifecycle import Code
 from midstream._cli.settings import McpServer, config_path
 from midstream.gadgets import Workspace
 

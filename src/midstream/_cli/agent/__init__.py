@@ -1,0 +1,1 @@
+"""The coding agent: its system prompt, its gadgets and its MCP servers."""

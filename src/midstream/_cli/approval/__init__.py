@@ -1,0 +1,1 @@
+"""Which calls may run: the rules, and asking the person."""

@@ -1,0 +1,1 @@
+"""A conversation: its turns, the chat at a terminal with its slash commands, and how it is saved."""

@@ -1,0 +1,1 @@
+"""`midstream check`: small requests that show what works with a model."""

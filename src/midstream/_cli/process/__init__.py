@@ -1,0 +1,1 @@
+"""The process itself: signals, exit codes, standard streams and the log."""
