@@ -85,6 +85,12 @@ class Document:
 Media: TypeAlias = Image | Document
 
 
+def split_data_url(url: str) -> tuple[str, str]:
+    """The media type and the base64 data. For a web address, the data is empty."""
+    media_type, _, data = url.removeprefix("data:").partition(";base64,")
+    return (media_type, data) if url.startswith("data:") else ("", "")
+
+
 def _check_url(media: Media, media_type: str, what: str) -> None:
     url = media.url
     start = re.match(rf"https?://|data:{media_type};base64,", url) if isinstance(url, str) else None

@@ -36,11 +36,16 @@ class Markers:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class GadgetSpec:
-    """What a model is told of a gadget. Hashed by identity, so that what is made of it can be cached."""
+    """What a model is told of a gadget. Hashed by identity, so that what is made of it can be cached.
+
+    `after` is the id of the result after which the gadget joined the conversation. A model that can
+    declare it at that place keeps its cached prefix. Any other sends it like the rest.
+    """
 
     name: str
     description: str
     schema: dict[str, Any]
+    after: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -37,6 +37,7 @@ class Bill:
     dollars: float | None = None
     searches: int = 0
     long_cache_write_tokens: int = 0  # those of `cache_write_tokens` that are kept for an hour
+    tier: str | None = None  # the service tier, such as "flex" or "priority", unless it was the standard one
 
 
 @dataclass(frozen=True, slots=True)

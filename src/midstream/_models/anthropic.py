@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from pydantic_core import from_json, to_json
 
-from midstream._core.media import Document, Image
+from midstream._core.media import Document, Image, split_data_url
 from midstream._core.messages import GadgetCall, GadgetResult, Part, ProviderData, Role, Text
 from midstream._core.model import CallDelta, Delta, HostedCall, Request, Stop, ThinkingDelta
 from midstream._core.usage import Bill, Usage
@@ -128,7 +128,7 @@ def _block(part: Part) -> Json | None:
         case Image(url) | Document(url):
             source = {"type": "url", "url": url}
             if url.startswith("data:"):
-                media_type, data = wire.split_data_url(url)
+                media_type, data = split_data_url(url)
                 source = {"type": "base64", "media_type": media_type, "data": data}
             named = isinstance(part, Document) and part.name != "document.pdf" and {"title": part.name}
             return {"type": part.type, "source": source, **(named or {})}
@@ -265,7 +265,8 @@ class Decoder(decoding.Decoder):
         out.append(Usage(prompt, usage.get("output_tokens", 0), read, written, thinking))
         searches = usage.get("server_tool_use", {}).get("web_search_requests") or 0
         long = usage.get("cache_creation", {}).get("ephemeral_1h_input_tokens") or 0
-        out += [Bill(None, searches, long)] if searches or long else []
+        tier = "fast" if usage.get("speed") == "fast" else None
+        out += [Bill(None, searches, long, tier)] if searches or long or tier else []
 
 
 def _path(base: str, target: Target) -> str:

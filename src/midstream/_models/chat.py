@@ -194,7 +194,7 @@ class Decoder(decoding.OpenAIDecoder):
     def feed(self, events: Iterable[Json], out: list[Delta]) -> None:
         for event in events:
             if counts := event.get("usage") or ("x_groq" in event and (event["x_groq"] or {}).get("usage")):
-                self._usage = counts
+                self._usage, self._tier = counts, event.get("service_tier") or self._tier
             if event.get("error"):
                 raise reported(event)
             if choices := event.get("choices"):
@@ -208,6 +208,7 @@ class Decoder(decoding.OpenAIDecoder):
                     else:
                         self._delta(delta, out)
                 if choice.get("finish_reason"):
+                    self._tier = event.get("service_tier") or self._tier
                     self._finish(choice, out)
             elif event is decoding.DONE:
                 if self.stop is None:

@@ -20,6 +20,7 @@ MAX_EVENT_BYTES = 64_000_000
 
 DONE: Json = {"type": "[DONE]"}
 
+_STANDARD_TIERS = ("", "auto", "default", "standard", "on_demand", "unspecified", "traffic_type_unspecified")
 _FIELDS = (b"event:", b":", b"id:", b"retry:")
 _ESCAPE = re.compile(
     rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(?P<high>\\ud[89ab]..)(?=\")|(?P<low>\\ud[c-f]..)|(?P<lone>\\ud[89ab]..)",
@@ -144,6 +145,12 @@ def _unreadable(data: bytes, error: ValueError) -> ModelError:
     return StreamInterrupted(f"An event of the stream is not valid JSON: {error}.")
 
 
+def special_tier(name: object) -> str | None:
+    """A service tier as a reply names it, unless it is the standard one."""
+    tier = str(name or "").lower()
+    return None if tier in _STANDARD_TIERS else tier
+
+
 class Decoder(ABC):
     """Turns the events of one reply into deltas.
 
@@ -203,6 +210,7 @@ class OpenAIDecoder(Decoder):
     """What the two wires of OpenAI share."""
 
     _searches = 0
+    _tier: object = None
 
     def _charge(self, counts: Json, input: str, output: str, out: list[Delta]) -> None:
         """Give the usage and the bill. The wires differ only in their words for `input` and `output`."""
@@ -220,4 +228,5 @@ class OpenAIDecoder(Decoder):
         elif counts.get("is_byok"):  # With the user's own key for the model, a router bills only its fee.
             dollars += (counts.get("cost_details") or {}).get("upstream_inference_cost") or 0
         searches = (counts.get("server_tool_use_details") or {}).get("web_search_requests") or self._searches
-        out += [Bill(dollars, searches)] if searches or dollars is not None else []
+        tier = special_tier(self._tier)
+        out += [Bill(dollars, searches, tier=tier)] if searches or tier or dollars is not None else []

@@ -19,6 +19,7 @@ class Family(NamedTuple):
     binds: bool = False  # its thinking is valid only while all that came before it is unchanged
     replays: bool = True  # its thinking is sent back
     temperature: Literal["never", "unless reasoning", "always"] = "always"
+    window: int | None = None  # where the price library has none
     max_tokens: int = 32_000  # for a wire that requires a limit
     schemas: Literal["never", "alone", "beside tools"] = "beside tools"
     eager: bool = True  # Claude can be asked to stream a call's arguments unchecked
@@ -37,7 +38,7 @@ _CLAUDE_4 = Family("anthropic", EFFORTS, "always", temperature="unless reasoning
 _GPT = Family("openai", _LOW_TO_MAX, reasons=True, temperature="unless reasoning", responses=True)
 _GPT_5 = _GPT._replace(efforts=_LOW_TO_HIGH, responses=False)
 _GPT_4 = Family("openai", ())
-_GEMINI = Family("gemini", _LOW_TO_HIGH, "if given")
+_GEMINI = Family("gemini", _LOW_TO_HIGH, "if given", window=1_048_576)
 _GEMINI_2 = Family("gemini", EFFORTS, "always", schemas="alone", early=True)
 _TEXT = Family(images=False, documents=False)
 

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from pydantic_core import to_json
 
 from midstream._core.errors import BadRequestError, UsageError
-from midstream._core.media import Document, Image, Media
+from midstream._core.media import Document, Image, Media, split_data_url
 from midstream._core.messages import GadgetCall, GadgetResult, Part, ProviderData, Role, Text
 from midstream._core.model import Delta, HostedCall, Request, Stop, ThinkingDelta
 from midstream._core.usage import Bill, Usage
@@ -87,7 +87,7 @@ def _part(part: Part) -> Json | None:
         case Text(text):
             return {"text": text} if text else None
         case Image(url) | Document(url) if url.startswith("data:"):
-            media_type, data = wire.split_data_url(url)
+            media_type, data = split_data_url(url)
             return {"inlineData": {"mimeType": media_type, "data": data}}
         case Image(url):
             suffix = re.search(r"\.(png|gif|webp)(\?|#|$)", url.lower())
@@ -160,7 +160,9 @@ class Decoder(decoding.Decoder):
         tokens = Usage(read, written, usage.get("cachedContentTokenCount", 0), reasoning_tokens=thoughts)
         self.input_tokens = read
         searches = min(1, len(self._sources)) if self._billed_once else len(self._queries)
-        return [tokens, Bill(searches=searches)] if searches else [tokens]
+        served = str(usage.get("serviceTier") or usage.get("trafficType", ""))  # Vertex has the second.
+        tier = decoding.special_tier(served.removeprefix("ON_DEMAND").lstrip("_"))
+        return [tokens, Bill(searches=searches, tier=tier)] if searches or tier else [tokens]
 
     def _grounding(self, grounding: Json, out: list[Delta]) -> None:
         """A support's indexes count through the sources of the whole reply."""

@@ -258,6 +258,7 @@ class Decoder(decoding.OpenAIDecoder):
 
     def _finish(self, kind: str, response: Json, out: list[Delta]) -> None:
         if counts := response.get("usage"):
+            self._tier = response.get("service_tier")
             self._charge(counts, "input", "output", out)
         status = response.get("status") or kind.removeprefix("response.")
         ending = (response.get("incomplete_details") or {}).get("reason") or status

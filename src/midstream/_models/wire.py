@@ -124,12 +124,6 @@ def call_name(name: str) -> str:
     return re.sub(r"[^\w-]", "_", name[:64], flags=re.ASCII) or "_"
 
 
-def split_data_url(url: str) -> tuple[str, str]:
-    """The media type and the base64 data."""
-    media_type, _, data = url.removeprefix("data:").partition(";base64,")
-    return media_type, data
-
-
 def body(settings: Json, options: Mapping[str, Any], **lists: list[bytes]) -> bytes:
     """A request body, from settings, the user's options and lists whose items are already encoded."""
     settings = _merged(settings, options)
