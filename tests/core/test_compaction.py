@@ -1,5 +1,7 @@
 """What compaction keeps, and summaries."""
 
+import re
+
 import pytest
 from support.runs import assert_continuable, call, events_of, scripted, told, types
 
@@ -155,3 +157,62 @@ async def test_a_history_is_compacted_on_request():
     assert "Nine pages of x." in shorter.to_json()
     assert (shorter.messages[0], shorter.messages[-1]) == (history.messages[0], history.messages[-1])
     assert await scripted().compact(History()) == History()
+
+
+async def long_chat(agent, turns, question):
+    history, compactions = None, 0
+    for turn in range(turns):
+        run = agent.run(f"Question {turn}: {question}", history=history)
+        compactions += len(types(await events_of(run), "compaction"))
+        history = run.result.history
+    return history, compactions
+
+
+@pytest.mark.parametrize("summarize", [False, ScriptedModel(lambda request: ["In short. " * 30])])
+@pytest.mark.parametrize(("asked", "answered"), [(100, 600), (600, 100), (350, 350)])
+async def test_a_long_chat_is_compacted_seldom_and_questions_go_with_their_answers(
+    summarize, asked, answered
+):
+    agent = Agent(ScriptedModel(lambda request: ["a" * answered]), context_window=8_000, summarize=summarize)
+    history, compactions = await long_chat(agent, 120, "q" * asked)
+    roles = [message.role for message in history.messages if not message.by_library]
+    assert compactions <= 8  # each frees 40% of the window, which is 12 turns
+    assert roles.count("user") - roles.count("assistant") <= (1 if summarize else 10)
+    assert roles.count("assistant") >= 7
+    assert history.messages[0].text.startswith("Question 0")
+
+
+async def test_a_compaction_that_would_free_little_is_put_off():
+    agent = Agent(ScriptedModel(lambda r: ["a" * 200]), context_window=8_000, system_prompt="s" * 18_000)
+    _, compactions = await long_chat(agent, 40, "Why?")
+    assert 0 < compactions <= 5
+
+
+async def test_early_and_late_instructions_outlast_a_long_chat_with_no_summary():
+    agent = Agent(ScriptedModel(lambda request: ["a" * 1_500]), context_window=4_000)
+    await chat(agent, "Hi", "Answer in French.", *(f"Question {n}" for n in range(40)))
+    assert "Answer in French." in told(agent)
+    assert "Question 15" not in told(agent)
+
+
+def taking_notes(summarize, padding=""):
+    replies = [[f"{padding}Finding {n} is {n * 37}.{padding}", *[call("page")] * 4] for n in range(40)]
+    return scripted(
+        *replies, "Done", gadgets=[page], context_window=12_000, max_steps=50, summarize=summarize
+    )
+
+
+async def test_the_models_notes_outlast_their_steps_with_no_summary():
+    agent = taking_notes(False)
+    events = await events_of(agent.run("Read"))
+    assert sum(event.steps_removed for event in events if event.type == "compaction") > 20
+    assert re.findall(r"Finding (\d+)", told(agent)) == [str(n) for n in range(40)]
+
+
+async def test_the_writer_of_a_summary_is_given_every_note_whole():
+    def copy_findings(request):
+        return ["So far: " + " ".join(re.findall(r"Finding \d+ is \d+\.", request.messages[0].text))]
+
+    agent = taking_notes(ScriptedModel(copy_findings), padding=" and so on " * 100)
+    await agent.run("Read")
+    assert {*re.findall(r"Finding (\d+)", told(agent))} == {str(n) for n in range(40)}

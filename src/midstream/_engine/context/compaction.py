@@ -1,9 +1,10 @@
-"""Keeping a conversation inside the model's window. A user's words are the last thing to go."""
+"""Keeping a conversation inside the model's window."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from midstream._core.events import CompactionEvent
@@ -12,13 +13,21 @@ from midstream._core.messages import Message
 from midstream._core.model import ModelInfo
 from midstream._engine.context.conversation import Conversation, removal_note
 from midstream._engine.context.excerpts import shortened, size_of, without_media
-from midstream._engine.context.summary import is_summary
+from midstream._engine.context.loaded import PAGE_CHARACTERS, carried, read_loaded
+from midstream._engine.context.summary import is_summary, kept_notes, notes_in
 from midstream._models.prices import known_context_window
 
 # Compacting changes the prefix and so empties the provider's cache. It starts late and cuts deep.
 _FULL = 0.8
 _TARGET = 0.4
+# Below this, one that would free less than a tenth of the window is put off, or each step would have one.
+_NEARLY_OVER = 0.9
 _RECENT_STEPS = 3
+# A few prompts outlast their answers, since they may be standing instructions: the first and the latest.
+_PROMPTS_KEPT = 10
+_LONG_PROMPTS_KEPT = 3
+_LONG_RESULTS_KEPT = 10
+_FOUND_KEPT_WHEN_CROWDED = 5
 _OLD_RESULT_CHARACTERS = 200
 _OLD_WORDS_CHARACTERS = 1_000
 # Below this no hosted model is near its window, and the price library is not imported to look it up.
@@ -71,16 +80,25 @@ class Window:
         room = self._room()
         per_token = self._characters() / max(1, self.estimate())
         goal, full, whole = (int(room * share * per_token) - self.fixed for share in (_TARGET, _FULL, 1))
-        work = Compaction(self._conversation)
-        ceiling = goal if self._overflowed else full
-        work.shrink(goal, ceiling, whole if self._keeps_words else full, summarised=summarised)
-        helps = sum(map(size_of, work.messages())) < min(whole, self._conversation.characters)
-        return work if helps else None
+        work = Compaction(
+            self._conversation,
+            summarised=summarised,
+            keeps_words=self._keeps_words,
+            long_result=min(self.result_limit, PAGE_CHARACTERS),
+            is_crowded=self.fixed > whole,  # the system prompt and the gadgets take half of the window
+        )
+        work.shrink(goal, goal if self._overflowed else full, whole if self._keeps_words else full)
+        left = sum(map(size_of, work.messages()))
+        can_wait = not self._overflowed and self.estimate() < room * _NEARLY_OVER
+        least_freed = room * per_token / 10 if can_wait else 0
+        return work if left < min(whole, self._conversation.characters - least_freed) else None
 
     def apply(self, work: Compaction) -> CompactionEvent:
         before = self.estimate()
         per_token = self._characters() / max(1, before)
-        self._conversation.compact(work.messages())
+        messages = work.messages()
+        read_loaded(messages)
+        self._conversation.compact(messages)
         self._reported, self._overflowed = (int(self._characters() / per_token), self._characters()), False
         return CompactionEvent(work.results_shortened, work.steps_removed, before, self.estimate())
 
@@ -95,16 +113,31 @@ class Window:
 class Compaction:
     """A copy of the messages, being made shorter. Each keeps its place, and is None once it is removed."""
 
-    def __init__(self, conversation: Conversation) -> None:
+    def __init__(
+        self,
+        conversation: Conversation,
+        *,
+        summarised: bool,
+        keeps_words: bool,
+        long_result: int,
+        is_crowded: bool,
+    ) -> None:
         self.characters = conversation.characters
         self.summary: Message | None = None
         self._conversation = conversation
         self._original = conversation.messages
         self._kept: list[Message | None] = list(self._original)
+        self._summarised = summarised
+        self._keeps_words = keeps_words
+        self._long_result = long_result
+        self._is_crowded = is_crowded
+        self._room_for_notes = 0
 
     @property
     def steps_removed(self) -> int:
-        return sum(m.role != "gadget" and not m.by_library for m, kept in self._pairs() if kept is None)
+        """The replies that are removed or, where there is none, the prompts."""
+        roles = [message.role for message in self._removed() if not message.by_library]
+        return roles.count("assistant") or roles.count("user")
 
     @property
     def results_shortened(self) -> int:
@@ -122,25 +155,29 @@ class Compaction:
         kept = [None if m and self.summary and is_summary(m) else m for m in self._kept]
         if self.steps_removed:
             place = self._gap()
-            kept[place : place + 1] = removal_note(self._conversation.ids.counter), self.summary
+            kept[place : place + 1] = self._note(), self.summary
         elif None in kept:  # only notes, which a later run may need
             kept = [now or before for before, now in self._pairs()]
         return [message for message in kept if message]
 
-    def shrink(self, goal: int, ceiling: int, full: int, *, summarised: bool) -> None:
+    def shrink(self, goal: int, ceiling: int, full: int) -> None:
         """Cut old steps down to `goal` characters.
 
-        Recent steps are touched only while more than `ceiling` are left, and the user's words only while
-        more than `full` are.
+        Recent steps are touched only while more than `ceiling` are left, and the prompts that outlast their
+        answers only while more than `full` are.
         """
         everything = range(len(self._original))
         old, earlier = (range(self._start_of_last(steps)) for steps in (_RECENT_STEPS, 1))
         words = [index for index in everything if self._is_words(index) and not self._is_current(index)]
         self._cut_oversized(words, ceiling, full)
         self._change(without_media, (index for index in earlier if not self._is_current(index)), goal)
-        if not summarised:  # a summary keeps more of a step than its first and last words do
+        if not self._summarised:  # a summary keeps more of a step than its first and last words do
             self._shorten_results(old, _OLD_RESULT_CHARACTERS, goal)
-        self._remove_steps(old, goal)
+            if self.characters > goal:
+                self._room_for_notes = min(
+                    max(goal, 0) // 4, sum(len(n) + 2 for n in notes_in(self._original))
+                )
+        self._remove_turns(old, goal - self._room_for_notes, full)
         if self.characters > ceiling:
             self._shorten_results(earlier, _OLD_RESULT_CHARACTERS, goal)
             self._remove_steps(earlier, ceiling)
@@ -153,6 +190,54 @@ class Compaction:
             self._change(lambda _: None, words[1:], goal)
             self._share_among_results(full, at_least=0)
             self._change(without_media, (index for index in everything if not self._is_words(index)), full)
+        self._room_for_notes = min(self._room_for_notes, (full - self.characters) // 2)
+
+    def _note(self) -> Message:
+        """What stands in place of the removed steps, with what must outlast them."""
+        note, removed = removal_note(self._conversation.ids.counter), self._removed()
+        found = carried(removed, _FOUND_KEPT_WHEN_CROWDED if self._is_crowded else None)
+        return replace(note, parts=(*note.parts, *found, *kept_notes(removed, self._room_for_notes)))
+
+    def _remove_turns(self, places: range, goal: int, full: int) -> None:
+        """Remove steps, oldest first, and each prompt with the last of its answers, except for a few."""
+        spared = self._spare_long_results(places, goal)
+        prompts = {index for index in range(len(self._original)) if self._is_prompt(index)}
+        # In a long chat, a summary has the standing instructions.
+        most = 1 if self._summarised and len(prompts) > _PROMPTS_KEPT else _PROMPTS_KEPT
+        passed: list[int] = []
+        for index in places:
+            if index in prompts and not self._keeps_words:
+                self._thin_out(passed, most, goal // 4)
+                passed += [] if self._is_current(index) else [index]
+            if self.characters <= goal:
+                break
+            if index not in spared:
+                self._remove_steps(range(index, index + 1), goal)
+        if self.characters > (goal + full) // 2:  # or the next compaction would follow at once
+            self._change(lambda _: None, passed[1:-1], goal)
+
+    def _thin_out(self, prompts: list[int], most: int, room: int) -> None:
+        """Of prompts that have lost their answers, remove the middle one if they are too many or too long."""
+        size = sum(size_of(self._original[index]) for index in prompts[1:])
+        if len(prompts) > most or (len(prompts) > _LONG_PROMPTS_KEPT and size > room):
+            self._set(prompts.pop(len(prompts) // 2), None)
+
+    def _spare_long_results(self, places: range, goal: int) -> set[int]:
+        """Shorten the latest steps with a long result, and give their places: `ReadResult` needs them."""
+        spared: set[int] = set()
+        room = goal // 4
+        for index in reversed(places):
+            step, results = self._kept[index - 1], self._kept[index]
+            if not (
+                step and results and any(len(r.whole or "") > self._long_result for r in results.results)
+            ):
+                continue
+            results = shortened(results, _OLD_RESULT_CHARACTERS)
+            if len(spared) < _LONG_RESULTS_KEPT and (size := size_of(step) + size_of(results)) <= room:
+                room -= size
+                spared.add(index - 1)
+                self._shorten_results(range(index, index + 1), _OLD_RESULT_CHARACTERS, goal)
+        return spared
 
     def _cut_oversized(self, words: Sequence[int], ceiling: int, full: int) -> None:
         """Deal first with what could never fit, such as a refused prompt, or it would cost all the rest."""
@@ -199,6 +284,9 @@ class Compaction:
         before, self._kept[index] = self._kept[index], message
         self.characters += (size_of(message) if message else 0) - (size_of(before) if before else 0)
 
+    def _is_prompt(self, index: int) -> bool:
+        return self._is_words(index) and not self._original[index].by_library
+
     def _is_words(self, index: int) -> bool:
         message = self._original[index]
         return message.role == "user" and (not message.by_library or is_summary(message))
@@ -212,6 +300,9 @@ class Compaction:
 
     def _gap(self) -> int:
         return max((index for index, kept in enumerate(self._kept) if kept is None), default=-1)
+
+    def _removed(self) -> list[Message]:
+        return [message for message, kept in self._pairs() if kept is None]
 
     def _pairs(self) -> Iterable[tuple[Message, Message | None]]:
         return zip(self._original, self._kept, strict=True)
