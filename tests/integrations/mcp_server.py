@@ -26,10 +26,10 @@ AWKWARD_NAMES = [
 TOOLS = [
     types.Tool(name="add", description="Add two numbers.", input_schema=NUMBERS),
     types.Tool(name="old_schema", input_schema={"type": "object", "properties": {"a": {"type": "int"}}}),
-    types.Tool(name="write", input_schema=ANYTHING, annotations=types.ToolAnnotations(read_only_hint=False)),
+    types.Tool(name="read", input_schema=ANYTHING, annotations=types.ToolAnnotations(read_only_hint=True)),
     *(
         types.Tool(name=name, input_schema=ANYTHING)
-        for name in "echo fail refuse count wait cancelled mixed data big environment pids die freeze".split()  # noqa: SIM905
+        for name in "echo fail refuse count wait cancelled mixed data big env folder pids die freeze".split()  # noqa: SIM905
     ),
     *(types.Tool(name=name, input_schema=ANYTHING) for name in AWKWARD_NAMES),
 ]
@@ -87,8 +87,10 @@ def make_server(endless=False):
             case "big":
                 await context.session.report_progress(1)  # the answer then comes as an event stream
                 return text("x" * 3_000_000)
-            case "environment":
+            case "env":
                 return text(dict(os.environ))
+            case "folder":
+                return text(Path.cwd())
             case "pids":
                 return text(f"{os.getpid()} {subprocess.Popen(['sleep', '60']).pid}")
             case "die":

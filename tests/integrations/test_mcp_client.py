@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from integrations.hosting import hosted
@@ -10,7 +11,7 @@ from integrations.mcp_server import AWKWARD_NAMES, COMMAND, TOOLS, make_server
 from starlette.responses import PlainTextResponse
 
 from midstream import Agent, MidstreamError, UsageError
-from midstream.integrations.mcp import connect
+from midstream.integrations.mcp import OAuth, connect
 from midstream.testing import ScriptedModel
 
 SILENT = "import os, sys, time; open(sys.argv[1], 'w').write(str(os.getpid())); time.sleep(60)"
@@ -77,7 +78,7 @@ async def test_descriptions_schemas_and_parameters_carry_over(tools):
         "Add two numbers.",
         ["a", "b"],
     )
-    assert [name for name, gadget in tools.items() if gadget.exclusive] == ["write"]
+    assert [name for name, gadget in tools.items() if not gadget.exclusive] == ["read"]
     parameters = {"context": 1, "self": 2, "a-b": 3}
     assert (await tools["echo"].invoke(parameters)).result == str(parameters)
     assert '"type": "int"' in tools["old_schema"].description
@@ -93,18 +94,26 @@ async def test_awkward_names_are_made_usable_and_reach_their_own_tools(url, tool
         assert len(Agent(gadgets=[again, tools.values()]).gadgets) == 2 * len(TOOLS)
 
 
-async def test_a_command_gets_no_keys_serves_a_sync_run_and_leaves_no_child_when_it_dies(monkeypatch):
+async def test_a_command_gets_no_keys_serves_a_sync_run_starts_again_and_leaves_no_child(
+    monkeypatch, tmp_path
+):
+    folder = str(Path.cwd())
     monkeypatch.setenv("OPENAI_API_KEY", "a-provider-key")
     async with connect(COMMAND, env={"COLOUR": "teal"}) as gadgets:
-        environment = calling(gadgets, "environment").wait().gadget_results[0].result
+        environment = calling(gadgets, "env").wait().gadget_results[0].result
         assert "'COLOUR': 'teal'" in environment
         assert "a-provider-key" not in environment
 
         pids = (await named(gadgets)["pids"].invoke()).result.split()
         result = await calling(gadgets, "die")
         assert (result.stop_reason, result.gadget_results[0].status) == ("done", "error")
-        assert "closed" in (await named(gadgets)["echo"].invoke()).error
+        assert "outcome is unknown" in result.gadget_results[0].error
+        monkeypatch.chdir(tmp_path)
+        pids += (await named(gadgets)["pids"].invoke()).result.split()
+        assert len(set(pids)) == 4
+        assert (await named(gadgets)["folder"].invoke()).result == folder
     assert "closed" in (await named(gadgets)["echo"].invoke()).error
+    assert not gadgets.connected
     assert not any(map(is_running, pids))
 
 
@@ -129,7 +138,8 @@ async def test_an_http_server_that_goes_away_gives_error_results():
     host = hosted(make_server().streamable_http_app())
     async with connect(await host.__aenter__() + "/mcp") as gadgets:
         await host.__aexit__(None, None, None)
-        assert "The MCP call failed" in (await named(gadgets)["echo"].invoke()).error
+        assert (await named(gadgets)["echo"].invoke()).error.startswith("Not run. Cannot reach")
+        assert len(await gadgets.current()) == len(TOOLS)
 
 
 async def test_the_callers_own_error_comes_out_as_it_is(url):
@@ -218,6 +228,9 @@ async def test_a_listing_that_never_ends_is_refused():
         ([], {}, UsageError, "list of strings"),
         (["x"], {"env": {"PORT": 1}}, UsageError, "strings to strings"),
         (["x"], {"headers": {"Key": "a"}}, UsageError, "headers only for a URL"),
+        (["x"], {"auth": OAuth()}, UsageError, "only for a URL"),
+        (["x"], {"deferred": "yes"}, UsageError, "True or False"),
+        (["x"], {"cwd": "no-such-folder"}, MidstreamError, "no-such-folder"),
         (["x"], {"timeout": 0}, UsageError, "above 0"),
         (["./no-such-program"], {}, MidstreamError, "no-such-program.*No such file"),
         ([sys.executable, "-c", "raise SystemExit('Set TOKEN.')"], {}, MidstreamError, "Set TOKEN"),

@@ -7,7 +7,7 @@ import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-import aiohttp
+import httpx2
 import pytest
 from integrations.hosting import hosted
 from mcp import Client, MCPError, StdioServerParameters
@@ -16,7 +16,7 @@ from support.server import Call, Server
 
 from midstream import GadgetContext, gadget
 from midstream.gadgets import AskUser
-from midstream.integrations.mcp import http_app
+from midstream.integrations.mcp import Caller, connect, http_app
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "mcp_tools.py"
 NOISY_SERVER = """
@@ -47,7 +47,7 @@ def outcome(result):
     return result.is_error, result.content[0].text
 
 
-async def test_listing_results_progress_and_errors(served):
+async def test_listing_results_progress_and_errors(served, caplog):
     def divide(a: int, b: int, context: GadgetContext) -> dict:
         """Divide two numbers."""
         context.progress("dividing")
@@ -64,7 +64,8 @@ async def test_listing_results_progress_and_errors(served):
         result = await client.call_tool("divide", {"a": 1, "b": 2}, progress_callback=report)
         assert (outcome(result), reports) == ((False, '{"quotient":0.5}'), ["dividing"])
         result = await client.call_tool("divide", {"a": 1, "b": 0})
-        assert outcome(result) == (True, "ZeroDivisionError: division by zero")
+        assert outcome(result) == (True, "Something went wrong. The server's log has the cause.")
+        assert "ZeroDivisionError" in caplog.text
         assert "Invalid parameters" in outcome(await client.call_tool("divide"))[1]
         with pytest.raises(MCPError, match="There are: divide"):
             await client.call_tool("multiply")
@@ -124,12 +125,57 @@ async def test_the_app_mounts_in_another():
         assert [tool.name for tool in (await client.list_tools()).tools] == ["AskUser"]
 
 
-async def test_only_the_named_hosts_are_answered():
-    async with hosted(http_app([], hosts=["tools.example"])) as root, aiohttp.ClientSession() as http:
-        async with http.post(f"{root}/mcp", json={}) as response:
-            assert response.status == 421
-        async with http.post(f"{root}/mcp", json={}, headers={"Host": "tools.example"}) as response:
-            assert "jsonrpc" in await response.text()
+@pytest.mark.parametrize(
+    ("options", "headers", "status"),
+    [
+        ({}, {}, 200),
+        ({}, {"X-Forwarded-For": "127.0.0.1"}, 403),
+        ({}, {"Origin": "https://site.example"}, 403),
+        ({"hosts": ["tools.example"]}, {"Host": "tools.example"}, 403),
+        ({"authenticate": "anyone"}, {"Host": "tools.example", "Via": "1.1 proxy"}, 200),
+        ({"authenticate": "anyone", "hosts": ["tools.example"]}, {"Host": "tools.example"}, 200),
+        ({"authenticate": "anyone", "hosts": ["tools.example"]}, {}, 421),
+        ({"authenticate": lambda scope: None}, {}, 401),
+    ],
+)
+async def test_who_is_answered(options, headers, status):
+    hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "a", "version": "1"}}
+    message = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello}
+    app = http_app([], **options)
+    async with (
+        app.router.lifespan_context(app),
+        httpx2.AsyncClient(transport=httpx2.ASGITransport(app), headers=headers) as http,
+    ):
+        assert (await http.post("http://localhost/mcp", json=message)).status_code == status
+
+
+async def test_each_caller_has_their_own_deps_and_tools():
+    def authenticate(scope):
+        name = dict(scope["headers"])[b"x-user"].decode()
+        return Caller(name, deps=name)
+
+    def whoami(context: GadgetContext) -> str:
+        return context.deps
+
+    refund = gadget(whoami, name="refund", enabled=lambda name: name == "ada")
+    async with hosted(http_app([whoami, refund], authenticate=authenticate)) as root:
+        for name, count in (("ada", 2), ("bob", 1)):
+            async with connect(f"{root}/mcp", headers={"X-User": name}) as tools:
+                assert (len(tools), (await tools[0].invoke()).result) == (count, name)
+
+
+async def test_no_exception_around_a_gadget_reaches_the_client(served, caplog):
+    def leak(*_):
+        raise MCPError(1, "db://shop:made-up@db")
+
+    def guarded() -> None: ...
+
+    async with served(gadget(guarded, needs_approval=leak)) as client:
+        assert "log has the cause" in outcome(await client.call_tool("guarded"))[1]
+    async with served(gadget(guarded, enabled=leak)) as client:
+        with pytest.raises(MCPError, match="log has the cause"):
+            await client.list_tools()
+    assert "made-up" in caplog.text
 
 
 @pytest.mark.real

@@ -64,7 +64,11 @@ async def test_an_exception_goes_to_the_log_and_a_gadget_error_to_the_model(capl
         raise GadgetError("No such order.")
 
     agent = scripted(
-        [call("crash"), call("refuse")], "Sorry.", gadgets=[crash, refuse], hooks=[HideExceptions()]
+        [call("crash"), call("refuse")],
+        "Sorry.",
+        gadgets=[crash, refuse],
+        hooks=[HideExceptions()],
+        native=True,
     )
     await agent.run("Go")
     told = [result.text for result in agent.model.requests[1].messages[-1].parts]

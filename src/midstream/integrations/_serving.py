@@ -16,6 +16,8 @@ logger = logging.getLogger("midstream.serving")
 
 Scope: TypeAlias = MutableMapping[str, Any]
 
+HIDDEN = "Something went wrong. The server's log has the cause."
+
 _PROXY_HEADERS = (b"forwarded", b"via", b"x-forwarded", b"x-original-", b"x-envoy-", b"tailscale-")
 _CLIENT_ADDRESS_HEADERS = (b"-real-ip", b"client-ip", b"-connecting-ip")
 
@@ -108,5 +110,5 @@ class HideExceptions(Hook):
         if not result.unexpected:
             return None
         logger.error("%s failed, and its caller was not told why: %r", result.gadget_name, result.text)
-        hidden = result.with_text("Something went wrong. The server's log has the cause.")
+        hidden = result.with_text(HIDDEN)
         return replace(hidden, unexpected=False)  # so that a script which made the call keeps its own result
