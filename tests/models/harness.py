@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from support.server import MODELS, Server
 
+from midstream import Midstream
 from midstream._core.errors import ModelError
 from midstream._core.messages import GadgetCall, Message, ProviderData, Text, prompt_message
 from midstream._core.model import CallDelta, GadgetSpec, Request, Stop, ThinkingDelta
 from midstream._core.usage import Usage
-from midstream._models.catalog import Access
 
 KEY = "test-key-0123456789abcdef"
 ADD = GadgetSpec("add", "Adds.", {"type": "object", "properties": {"a": {"type": "integer"}}})
@@ -67,7 +67,9 @@ class Reply:
 
 
 def connect(server, model, *, key=KEY, idle_timeout=10):
-    return Access(server.url, key, idle_timeout).model(MODELS.get(model, model))
+    return Midstream(base_url=server.url, api_key=key, idle_timeout=idle_timeout)._access.model(
+        MODELS.get(model, model)
+    )
 
 
 def request_for(model, **settings):

@@ -5,14 +5,14 @@ from models.harness import attempt
 from pydantic import SecretStr
 from support.server import Server
 
-from midstream import Agent
+from midstream import Agent, Midstream
 from midstream._core.errors import AuthenticationError, UsageError
 from midstream._models import catalog
-from midstream._models.catalog import ALIASES, Access, default_model, providers_with_keys
+from midstream._models.catalog import ALIASES, default_model, providers_with_keys
 
 
 def model(name, base_url=None, api_key=None):
-    return Access(base_url, api_key, 10).model(name)
+    return Midstream(base_url=base_url, api_key=api_key)._access.model(name)
 
 
 @pytest.fixture
@@ -88,16 +88,6 @@ async def test_each_provider_gets_its_own_key_without_padding(server, monkeypatc
         {"authorization": "Bearer token"},
         {},
     ]
-
-
-@pytest.mark.parametrize(
-    ("key", "names"), [("mine", ["haiku", "gpt4o"]), ("sk-ant-mine", ["gpt4o", "haiku"])]
-)
-async def test_a_clients_key_goes_to_one_provider_only(server, key, names):
-    access = Access(None, key, 10)
-    for name in names:
-        await attempt(access.model(name))
-    assert [request.wire for request in server.requests if key in str(request.headers)] == ["anthropic"]
 
 
 @pytest.mark.parametrize("key", ["sk-secret\nmore", "sk-secret\u200b"])

@@ -17,9 +17,9 @@ import pytest
 from models.harness import KEY, answer, attempt, connect, request_for
 from support.server import MODELS, WIRES, Drop, ErrorEvent, Gate, HttpError, Pause, RawReply, Server, Stall
 
+from midstream import Midstream
 from midstream._core import errors
 from midstream._core.messages import prompt_message
-from midstream._models.catalog import Access
 
 PAGE = b"<html><head><title>Sign in to\n the proxy</title></head></html>"
 
@@ -80,7 +80,9 @@ async def test_the_providers_delay_is_read_in_each_form():
 async def test_a_server_that_is_down_or_silent_is_a_failed_connection():
     with socket.socket() as unanswered:
         unanswered.bind(("127.0.0.1", 0))
-        model = Access(f"http://127.0.0.1:{unanswered.getsockname()[1]}", KEY, 0.1).model("openai:m")
+        model = Midstream(
+            base_url=f"http://127.0.0.1:{unanswered.getsockname()[1]}", api_key=KEY, idle_timeout=0.1
+        )._access.model("openai:m")
         down = (await attempt(model)).error
         unanswered.listen()
         silent = (await attempt(model)).error
@@ -139,7 +141,9 @@ async def test_a_base_url_works_with_or_without_its_version_or_a_slash(wire, suf
     with Server(
         lambda request: "Hi" if request.path.startswith("/v1") else HttpError(404, "Not Found")
     ) as server:
-        model = Access(server.root + suffix, KEY, 10).model(MODELS[wire])
+        model = Midstream(base_url=server.root + suffix, api_key=KEY, idle_timeout=10)._access.model(
+            MODELS[wire]
+        )
         assert [(await attempt(model)).text for _ in range(2)] == ["Hi", "Hi"]
     path = server.requests[-1].path
     assert len(server.requests) <= 3
@@ -175,7 +179,7 @@ async def test_a_redirect_is_not_followed(wire):
 async def test_a_key_that_the_provider_repeats_is_shown_nowhere(scripted, caplog):
     caplog.set_level(logging.DEBUG)
     with Server([scripted]) as server:
-        access = Access(server.url, KEY, 10)
+        access = Midstream(base_url=server.url, api_key=KEY, idle_timeout=10)._access
         model = access.model("haiku")
         reply = await attempt(model)
     error = reply.error
@@ -239,12 +243,12 @@ LIFETIMES = """
 import asyncio, gc, os, sys, threading
 from midstream._core.messages import prompt_message
 from midstream._core.model import Request
-from midstream._models.catalog import Access
+from midstream import Midstream
 
 assert "aiohttp" not in sys.modules
 
 async def ask():
-    model = Access(sys.argv[1], None, 10).model("openai:m")
+    model = Midstream(base_url=sys.argv[1], api_key=None, idle_timeout=10)._access.model("openai:m")
     request = Request(model=model.info, messages=(prompt_message("Hello"),))
     assert [deltas async for deltas in model.stream(request)][0][0] == "Hi"
 

@@ -10,6 +10,8 @@ from midstream._core.errors import UsageError
 from midstream._engine.retries import Pacer, Retries
 from midstream._models import catalog
 from midstream._models.authorization import Headers, Key
+from midstream._models.keys import Keyring
+from midstream._models.transport import Timeouts
 
 
 class Client:
@@ -25,14 +27,21 @@ class Client:
         rate_limit: float | None = None,
         headers: Headers | None = None,
         request_timeout: float | None = None,
+        provider: str | None = None,
     ) -> None:
         check_number("max_retries", max_retries, whole=True, zero=True, optional=False)
         check_number("idle_timeout", idle_timeout)
         check_number("rate_limit", rate_limit)
         check_number("request_timeout", request_timeout)
         self.max_retries = max_retries
-        self._access = catalog.Access(base_url, api_key, idle_timeout, headers, request_timeout)
+        self._access = catalog.Access(
+            Keyring(base_url, api_key, headers, provider), Timeouts(idle_timeout, request_timeout)
+        )
         self._pacer = Pacer(rate_limit)
+
+    def _expect(self, *models: object) -> None:
+        """An agent was made with these models. Only the names among them count."""
+        self._access.expect(models)
 
     def _retries(self) -> Retries:
         """The state of one run's attempts on one model."""

@@ -36,13 +36,15 @@ class Midstream(Client):
     """How models are reached. A client serves any number of agents and threads, and needs no closing.
 
     Args:
-        base_url: Where every request goes. Unless given, each provider's variable or its own host.
+        base_url: Where requests go. Unless given, each provider's variable or its own host.
         api_key: Unless given, each provider's usual variable. A function is asked at each attempt.
         max_retries: How often in a row a failed request is tried again.
         idle_timeout: Seconds of silence after which a stream counts as broken. None waits for ever.
         rate_limit: Requests a minute, spaced evenly over all the runs of this client.
-        headers: Sent with every request, and as secret as a key. A function is asked at each attempt.
+        headers: Sent wherever the key is, and as secret as a key. A function is asked at each attempt.
         request_timeout: Seconds that one whole attempt may take, however much arrives in them.
+        provider: Whose `base_url`, `api_key` and `headers` are, such as "openai". Other providers' models
+            then use their own variables. It is needed where a key could otherwise reach the wrong host.
     """
 
     @_ClientMethod

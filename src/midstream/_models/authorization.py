@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from midstream._core.errors import AuthenticationError, UsageError
 
@@ -16,8 +16,39 @@ _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _PUBLIC_HEADER = re.compile(
     r"accept|connection|content-type|user-agent|http-referer|x-title|anthropic-(beta|version)"
 )
+_ACCOUNT_HEADERS = ("openai-organization", "openai-project", "x-goog-user-project")
+_KEY_PREFIXES = {
+    "anthropic": ("sk-ant-",),
+    "openai": ("sk-proj-", "sk-svcacct-", "sk-admin-", "sk-None-"),
+    "gemini": ("AIza",),
+    "openrouter": ("sk-or-",),
+    "groq": ("gsk_",),
+    "huggingface": ("hf_",),
+    "bedrock": ("ABSK", "bedrock-api-key-"),
+    "vertex": ("ya29.",),
+}
 _SCHEME = re.compile(r"^(bearer|basic|token) +", re.IGNORECASE)
 _TOKEN_LIKE = re.compile(r"[\w.~+/=-]{32,}|(?=[\w.~+/=-]*[\d=-])[\w.~+/=-]{12,}")
+
+
+class Credentials(NamedTuple):
+    """What one model's requests carry. A function's key must not show another issuer than `provider`."""
+
+    key: Key
+    key_header: str
+    headers: tuple[tuple[str, str], ...] = ()
+    get_headers: Callable[[], Any] | None = None
+    provider: str | None = None
+
+
+def issuer_of(key: str) -> str | None:
+    """The provider whose key this is, if its form shows that."""
+    return next((name for name, prefixes in _KEY_PREFIXES.items() if key.startswith(prefixes)), None)
+
+
+def is_public_header(name: str) -> bool:
+    """Whether any host may get it."""
+    return _PUBLIC_HEADER.fullmatch(name) is not None
 
 
 def checked_key(key: object, source: str) -> str:
@@ -50,15 +81,24 @@ def checked_headers(headers: object) -> dict[str, str]:
     return checked
 
 
-async def authorization(key: Key, key_header: str, headers: Headers) -> tuple[dict[str, str], list[str]]:
+async def authorization(credentials: Credentials) -> tuple[dict[str, str], list[str]]:
     """The headers of one attempt, and the values that nothing may show, longest first."""
-    if callable(key) and not (key := checked_key(await _ask(key, "api_key"), "api_key")):
-        raise AuthenticationError("The api_key function gave an empty string, where a key was expected.")
-    given = checked_headers(await _ask(headers, "headers")) if callable(headers) else headers
+    key, key_header, fixed, get_headers, provider = credentials
+    if callable(key):
+        if not (key := checked_key(await _ask(key, "api_key"), "api_key")):
+            raise AuthenticationError("The api_key function gave an empty string, where a key was expected.")
+        if provider and (issuer := issuer_of(key)) not in (None, provider):
+            raise AuthenticationError(
+                f"The api_key function gave a key of {issuer}, so it is not sent to {provider}. "
+                "Say whose key it gives, with Midstream(provider=...)."
+            )
+    given = dict(fixed) | (checked_headers(await _ask(get_headers, "headers")) if get_headers else {})
     ours = {key_header: f"Bearer {key}" if key_header == "authorization" else key} if key else {}
-    values = [value for name, value in given.items() if not _PUBLIC_HEADER.fullmatch(name)]
+    values = [
+        value for name, value in given.items() if not (is_public_header(name) or name in _ACCOUNT_HEADERS)
+    ]
     secrets = {key, *values, *(_SCHEME.sub("", value) for value in values)} - {""}
-    return {**ours, **given}, sorted(secrets, key=len, reverse=True)
+    return ours | given, sorted(secrets, key=len, reverse=True)
 
 
 async def _ask(function: Callable[[], Any], name: str) -> object:

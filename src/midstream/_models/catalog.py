@@ -1,22 +1,25 @@
 """From a model's name to a model: aliases, prefixes, keys and base URLs."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache
 from importlib import import_module
 from importlib.util import find_spec
 from urllib.parse import SplitResult, urlsplit
 
 from midstream._core.checks import check_kind
 from midstream._core.credentials import PROVIDER_KEY_VARIABLES
-from midstream._core.errors import AuthenticationError, UsageError, did_you_mean
+from midstream._core.errors import UsageError, did_you_mean
 from midstream._core.model import Model, ModelInfo
 from midstream._core.usage import Usage
-from midstream._models.authorization import PADDING, Headers, Key, checked_headers, checked_key
+from midstream._models.authorization import PADDING, Credentials
 from midstream._models.families import DEFAULTS, UNKNOWN, UNKNOWN_GPT, Family, family_of
-from midstream._models.hosts import HOSTS, Host, Target, address, first_setting, parsed_url
+from midstream._models.hosts import HOSTS, Host, Target, address, first_setting, refuse_diversion
+from midstream._models.keys import Keyring
 from midstream._models.prices import Charge, known_context_window
 from midstream._models.routes import Route, Routes
-from midstream._models.transport import HttpModel, Options
+from midstream._models.transport import HttpModel, Timeouts
 from midstream._models.wire import Wire
 
 # The newest models that the price library knows: cost, `max_cost` and compaction all depend on it.
@@ -31,9 +34,9 @@ ALIASES = {
 }
 
 _PREFIXES = [*HOSTS, "openai-chat", "openai-responses", "local"]
-_KEY_HEADERS = {"authorization", "api-key", "x-api-key", "x-goog-api-key"}
 
 
+@cache
 def _wire(name: str) -> Wire:
     """Imported when it is first needed, since most programs speak only one."""
     wire: Wire = import_module(f"midstream._models.{name}").WIRE
@@ -64,27 +67,18 @@ def default_model() -> str:
 class Access:
     """A client's way to its models. What it was not given is read from the environment at each lookup."""
 
-    def __init__(
-        self,
-        base_url: str | None,
-        api_key: Key | None,
-        idle_timeout: float | None,
-        headers: Headers | None = None,
-        request_timeout: float | None = None,
-    ) -> None:
-        if not isinstance(base_url, str | None) or not (callable(api_key) or isinstance(api_key, str | None)):
-            raise UsageError("base_url and api_key are plain strings. Unwrap a URL or secret object first.")
-        self._base_url = parsed_url(base_url, "base_url") if base_url else None
-        # `partial` makes any callable hashable, as the cache of models needs.
-        self._key: Key = partial(api_key) if callable(api_key) else checked_key(api_key or "", "api_key")
-        headers = headers if callable(headers) else checked_headers({} if headers is None else headers)
-        self._headers_may_hold_key = callable(headers) or not _KEY_HEADERS.isdisjoint(headers)
-        self._options = Options(headers, idle_timeout, request_timeout)
+    def __init__(self, keyring: Keyring, timeouts: Timeouts) -> None:
+        self._keyring = keyring
+        self._timeouts = timeouts
         # A model is kept for what it learns: its proxy, its route, and what its server refuses.
         self._kept_model = lru_cache(maxsize=64)(self._http_model)
-        key = "" if callable(self._key) else self._key
-        owners = (host.name for host in HOSTS.values() if host.key_prefix and key.startswith(host.key_prefix))
-        self._key_owner = next(owners, None)
+
+    def expect(self, names: Iterable[object]) -> None:
+        """Note the models that an agent names, so that a doubt about a key shows before any request."""
+        for name in names if self._keyring.is_unclear else ():
+            with suppress(UsageError):  # The run reports a wrong name.
+                if isinstance(name, str) and (prefix := _split(name.strip(PADDING))[0]) != "local":
+                    self._keyring.expected.add(prefix.partition("-")[0])
 
     def described_model(self, name: str | None, like: str | None) -> Model:
         """The model with its window filled in, which costs the import of the price library."""
@@ -108,22 +102,19 @@ class Access:
         host, family = HOSTS[provider], family_of(like or model)
         # A cloud serves each maker's models on that maker's wire.
         wire = named_wire or (HOSTS[family.maker] if family.maker and not host.base_url else host).wire
-        url, official = address(host, wire, self._base_url)
-        key, source = self._credentials(host, wire)
-        if official and not (key or self._headers_may_hold_key or provider == "ollama"):
-            variables = " or ".join(PROVIDER_KEY_VARIABLES[provider])
-            taken = f" The client's api_key is for {self._key_owner}." if self._key else ""
-            raise AuthenticationError(
-                f"There is no key for {prefix}:{model}. Set {variables}, "
-                f"or use Midstream(api_key=...).{taken}"
-            )
+        keyring = self._keyring
+        base_url = keyring.base_url if keyring.is_for(provider) else None
+        if base_url is None:
+            refuse_diversion(provider)
+        url, official = address(host, wire, base_url)
+        credentials = keyring.credentials(host, wire, url, family.maker, _wire(wire).key_header)
+        if official and provider != "ollama":
+            keyring.require_key(credentials, host, wire, url, f"{prefix}:{model}")
         family = UNKNOWN_GPT if family is UNKNOWN and official and provider == "openai" else family
         wires = (wire,) if named_wire else _wires(wire, host, family, official)
         server = provider if official and host.base_url else f"{provider}@{url.hostname}"
         target = Target(model, host, family if host.schemas else family._replace(schemas="never"), server)
-        return self._kept_model(
-            target, like, wires, url, official, key, _key_header(host, wire, url, key, source)
-        )
+        return self._kept_model(target, like, wires, url, official, credentials)
 
     def _http_model(
         self,
@@ -132,8 +123,7 @@ class Access:
         wires: tuple[str, ...],
         url: SplitResult,
         official: bool,
-        key: Key,
-        key_header: str,
+        credentials: Credentials,
     ) -> HttpModel:
         host = target.host
         routes = [
@@ -142,25 +132,21 @@ class Access:
             for path in dict.fromkeys([url.path, url.path or urlsplit(host.base_url).path])
         ]
         info = ModelInfo(target.model, "google" if host.name == "gemini" else host.name, "native", like=like)
-        return HttpModel(info, Routes(routes, official=official), key, key_header, self._options)
+        return HttpModel(info, Routes(routes, official=official), credentials, self._timeouts)
 
     def _default(self) -> str:
+        keyring = self._keyring
         if not first_setting("MIDSTREAM_MODEL")[0]:
-            if self._key_owner in DEFAULTS:
-                return DEFAULTS[self._key_owner]
-            if self._base_url and not any(map(_has_key, DEFAULTS)):
+            if keyring.owner in DEFAULTS and keyring.key and not keyring.base_url:
+                return DEFAULTS[keyring.owner]
+            if keyring.base_url and (keyring.owner or not any(map(_has_key, DEFAULTS))):
                 raise UsageError("The client has a base_url but no model. Name one, as in 'openai:NAME'.")
+            if keyring.key and keyring.is_unclear:
+                raise UsageError(
+                    "It is not clear whose the client's api_key is. Name a model, or name the key's "
+                    "provider with Midstream(provider=...)."
+                )
         return default_model()
-
-    def _credentials(self, host: Host, wire: str) -> tuple[Key, str]:
-        """A client's key serves one provider: the one that its form shows, or else the first that is used."""
-        if self._key and self._base_url is None:
-            self._key_owner = self._key_owner or host.name
-        if self._key and (self._base_url or self._key_owner == host.name):
-            return self._key, "api_key"
-        variables = PROVIDER_KEY_VARIABLES[host.name]
-        key, variable = first_setting(*variables[:: -1 if (host.name, wire) == ("azure", "anthropic") else 1])
-        return checked_key(key, variable), variable
 
 
 def _wires(wire: str, host: Host, family: Family, official: bool) -> tuple[str, ...]:
@@ -170,15 +156,6 @@ def _wires(wire: str, host: Host, family: Family, official: bool) -> tuple[str, 
     if family.responses or not host.base_url:
         return "responses", "chat"
     return ("chat", "responses") if family.maker == "openai" else ("chat",)
-
-
-def _key_header(host: Host, wire: str, url: SplitResult, key: Key, source: str) -> str:
-    """A token goes as a bearer. On Azure, that is what a function gives, or a JWT."""
-    azure = host.name == "azure"
-    from_entra = azure and (callable(key) or key.startswith("eyJ"))
-    if from_entra or host.vertex or source == "ANTHROPIC_AUTH_TOKEN":
-        return "authorization"
-    return "api-key" if azure and "api-version=" in url.query else _wire(wire).key_header
 
 
 def _bare(like: str) -> str:

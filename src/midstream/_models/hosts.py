@@ -16,7 +16,6 @@ class Host(NamedTuple):
 
     name: str  # its prefix
     base_url: str = ""  # a cloud has none: see `address`
-    key_prefix: str | None = None  # shows that a key is one of its own
     wire: str = "chat"
     schemas: bool = True  # it can hold its models to a schema
     searches: tuple[str, ...] = ()  # the wires on which it searches the web
@@ -39,18 +38,17 @@ class Target(NamedTuple):
 
 
 _ROWS = (
-    Host("anthropic", "https://api.anthropic.com", "sk-ant-", "anthropic", searches=("anthropic",)),
-    Host("openai", "https://api.openai.com/v1", "sk-proj-", "responses", searches=("responses",)),
-    Host("gemini", "https://generativelanguage.googleapis.com", "AIza", "gemini", searches=("gemini",)),
+    Host("anthropic", "https://api.anthropic.com", "anthropic", searches=("anthropic",)),
+    Host("openai", "https://api.openai.com/v1", "responses", searches=("responses",)),
+    Host("gemini", "https://generativelanguage.googleapis.com", "gemini", searches=("gemini",)),
     Host(
         "openrouter",
         "https://openrouter.ai/api/v1",
-        "sk-or-",
         searches=("chat",),
         router=True,
         documents="file or address",
     ),
-    Host("groq", "https://api.groq.com/openai/v1", "gsk_", schemas=False, documents="none"),
+    Host("groq", "https://api.groq.com/openai/v1", schemas=False, documents="none"),
     Host("deepseek", "https://api.deepseek.com", schemas=False, documents="none", reasoning_with_calls=True),
     Host(
         "mistral",
@@ -59,7 +57,7 @@ _ROWS = (
         usage_unasked=True,
         strict_turns=True,
     ),
-    Host("huggingface", "https://router.huggingface.co/v1", "hf_", schemas=False, documents="none"),
+    Host("huggingface", "https://router.huggingface.co/v1", schemas=False, documents="none"),
     Host("ollama", "http://localhost:11434/v1", documents="none"),
     Host("azure", wire="responses", searches=("anthropic", "responses"), documents="none"),
     Host("bedrock", documents="none", fetches=False),
@@ -81,13 +79,43 @@ def address(host: Host, wire: str, given: SplitResult | None) -> tuple[SplitResu
         url = _vertex(wire, given) if host.vertex else _cloud(host.name, wire, given)
         return url, (url.hostname or "").endswith(_CLOUD_DOMAINS)
     variable = "GOOGLE_GEMINI_BASE_URL" if host.name == "gemini" else f"{host.name.upper()}_BASE_URL"
-    url = given or _url_setting(variable) or urlsplit(host.base_url)
-    return url, url.hostname == urlsplit(host.base_url).hostname
+    own = urlsplit(host.base_url)
+    url = given or _url_setting(variable) or (_ollama() if host.name == "ollama" else None) or own
+    return url, url.hostname == own.hostname
+
+
+def refuse_diversion(provider: str) -> None:
+    """Some variables make a maker's SDK ask a cloud. Whoever set one does not want the maker asked."""
+    if provider == "gemini":
+        value, variable = first_setting("GOOGLE_GENAI_USE_ENTERPRISE", "GOOGLE_GENAI_USE_VERTEXAI")
+        cloud = "vertex" if value.lower() in ("true", "1") else None
+    elif provider == "openai":
+        value, variable = first_setting("OPENAI_API_TYPE")
+        cloud = "azure" if value.lower() == "azure" and not first_setting("OPENAI_BASE_URL")[0] else None
+    else:
+        return
+    if cloud:
+        raise UsageError(
+            f"{variable} asks for {cloud.title()}, but the model's name asks for {provider}'s own host. "
+            f"Name it '{cloud}:MODEL', or unset the variable."
+        )
+
+
+def _ollama() -> SplitResult | None:
+    """OLLAMA_HOST may lack a scheme, a host or a port, and may be the address that the server binds."""
+    value, variable = first_setting("OLLAMA_HOST")
+    if not (value := value.strip("\"'")):
+        return None
+    bare_host = "localhost" + value if value.startswith(":") else value
+    url = parsed_url(value if "://" in value else f"http://{bare_host}", variable)
+    netloc = re.sub(r"^(0\.0\.0\.0|\[::\])(?=:|$)", "localhost", url.netloc)
+    netloc += "" if url.port or "://" in value else ":11434"
+    return url._replace(netloc=netloc, path=url.path.removesuffix("/v1") + "/v1")
 
 
 def _cloud(cloud: str, wire: str, given: SplitResult | None) -> SplitResult:
     """The base URL for `wire`. One that was given may be the cloud's root, or the route of another wire."""
-    url = given or (_azure(wire) if cloud == "azure" else _bedrock())
+    url = given or (_azure(wire) if cloud == "azure" else _bedrock(wire))
     root = _MAKERS_PATH.sub("", url.path)
     if url.netloc.startswith("bedrock-mantle."):  # Only Claude and GPT have paths of their own there.
         root = "/v1" if wire == "chat" else ""
@@ -97,19 +125,27 @@ def _cloud(cloud: str, wire: str, given: SplitResult | None) -> SplitResult:
     return url._replace(path=root + ("/anthropic" if wire == "anthropic" else "/openai/v1"))
 
 
-def _azure(wire: str) -> SplitResult:
-    if wire == "anthropic" and (url := _url_setting("ANTHROPIC_FOUNDRY_BASE_URL")):
-        return url
-    if wire == "anthropic" and first_setting("ANTHROPIC_FOUNDRY_RESOURCE")[0]:
+def azure_endpoint(*, for_claude: bool) -> SplitResult | None:
+    if not for_claude:
+        return _url_setting("AZURE_OPENAI_ENDPOINT")
+    url = _url_setting("ANTHROPIC_FOUNDRY_BASE_URL")
+    if url is None and first_setting("ANTHROPIC_FOUNDRY_RESOURCE")[0]:
         return urlsplit(f"https://{_name('resource', 'ANTHROPIC_FOUNDRY_RESOURCE')}.services.ai.azure.com")
-    if url := _url_setting("AZURE_OPENAI_ENDPOINT"):
+    return url
+
+
+def _azure(wire: str) -> SplitResult:
+    if url := azure_endpoint(for_claude=wire == "anthropic") or azure_endpoint(for_claude=False):
         return url
     variable = "ANTHROPIC_FOUNDRY_RESOURCE" if wire == "anthropic" else "AZURE_OPENAI_ENDPOINT"
     raise UsageError(f"Azure needs your resource. Set {variable}, or use Midstream(base_url=...).")
 
 
-def _bedrock() -> SplitResult:
-    return _url_setting("AWS_BEDROCK_BASE_URL", "AWS_ENDPOINT_URL_BEDROCK_RUNTIME") or urlsplit(
+def _bedrock(wire: str) -> SplitResult:
+    claudes = (
+        ("ANTHROPIC_BEDROCK_BASE_URL", "ANTHROPIC_BEDROCK_MANTLE_BASE_URL") if wire == "anthropic" else ()
+    )
+    return _url_setting(*claudes, "AWS_BEDROCK_BASE_URL", "AWS_ENDPOINT_URL_BEDROCK_RUNTIME") or urlsplit(
         f"https://bedrock-runtime.{_name('region', 'AWS_REGION', 'AWS_DEFAULT_REGION')}.amazonaws.com"
     )
 

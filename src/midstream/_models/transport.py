@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from midstream._core.errors import ConnectionFailed, ModelError, StreamInterrupted, UsageError
 from midstream._core.messages import GadgetResult, Message, Text, derived
 from midstream._core.model import Delta, ModelInfo, Request
-from midstream._models.authorization import Headers, Key, authorization
+from midstream._models.authorization import Credentials, authorization
 from midstream._models.decoding import EventReader
 from midstream._models.failures import refused, retirement_advice
 from midstream._models.families import Family
@@ -35,13 +35,9 @@ _SHORTEST_REAL_KEY = 12
 _SMALLEST_WINDOW = 500
 
 
-class Options(NamedTuple):
-    """What a client asks of all its requests."""
-
-    headers: Headers
-    idle_timeout: float | None = None
-    request_timeout: float | None = None
-    may_use_proxy: bool = True
+class Timeouts(NamedTuple):
+    idle: float | None = None
+    request: float | None = None
 
 
 def loopback_model(name: str, url: str, key: str, wire: Wire) -> HttpModel:
@@ -49,17 +45,16 @@ def loopback_model(name: str, url: str, key: str, wire: Wire) -> HttpModel:
     route = Route(wire, Target(name, Host("local"), Family(), f"{wire.name}:local"), urlsplit(url))
     info = ModelInfo(name, "local", "native")
     # llama.cpp offers to keep a connection, and then closes it as the stream ends.
-    options = Options({"connection": "close"}, may_use_proxy=False)
-    return HttpModel(info, Routes([route]), key, wire.key_header, options)
+    credentials = Credentials(key, wire.key_header, (("connection", "close"),))
+    return HttpModel(info, Routes([route]), credentials, Timeouts())
 
 
 class HttpModel:
-    def __init__(self, info: ModelInfo, routes: Routes, key: Key, key_header: str, options: Options) -> None:
+    def __init__(self, info: ModelInfo, routes: Routes, credentials: Credentials, timeouts: Timeouts) -> None:
         self.info = info
         self._routes = routes
-        self._key = key
-        self._key_header = key_header
-        self._options = options
+        self._credentials = credentials
+        self._timeouts = timeouts
         self._address = routes.current.base_url.netloc.rpartition("@")[2]
         self._warned_of_cut = False
 
@@ -67,7 +62,7 @@ class HttpModel:
         return f"<{self._routes.current.target.host.name}:{self.info.name} at {self._address}>"
 
     async def stream(self, request: Request) -> AsyncGenerator[list[Delta], None]:
-        limit = self._options.request_timeout
+        limit = self._timeouts.request
         deadline = None if limit is None else asyncio.get_running_loop().time() + limit
         opened = None
         with contextlib.suppress(TimeoutError):
@@ -84,7 +79,7 @@ class HttpModel:
         del body, opened
         decoder = route.wire.decoder(request, route.target, mark)
         content = response.content
-        watchdog = _Watchdog(content, self._options, deadline)
+        watchdog = _Watchdog(content, self._timeouts, deadline)
         failure: ModelError | None = None
         lost: ModelError | None = None
         try:
@@ -128,7 +123,7 @@ class HttpModel:
     async def _open(self, request: Request) -> tuple[ClientResponse, Route, Encoded, list[str]]:
         """Send the request, and again at once for as long as a refusal shows what the server would take."""
         route = self._routes.first(request)
-        headers, secrets = await authorization(self._key, self._key_header, self._options.headers)
+        headers, secrets = await authorization(self._credentials)
         encoded = _encoded(request, route)
         while True:
             response, failure = await self._post(
@@ -158,7 +153,7 @@ class HttpModel:
         response = None
         page = bytearray()
         try:
-            async with asyncio.timeout(self._options.idle_timeout):
+            async with asyncio.timeout(self._timeouts.idle):
                 response = await post(url, body, headers, self._proxy)
                 log.debug("%r answered %d to %d bytes", self, response.status, len(body))
                 if response.status < 300 and "html" not in response.headers.get("Content-Type", ""):
@@ -168,7 +163,7 @@ class HttpModel:
                         page += data
         except (aiohttp.ClientError, OSError, ValueError) as error:
             if response is None:
-                cause = str(error) or f"no answer within {self._options.idle_timeout} s (idle_timeout)"
+                cause = str(error) or f"no answer within {self._timeouts.idle} s (idle_timeout)"
                 through = " through the proxy" if self._proxy else ""
                 hopeless = isinstance(error, aiohttp.ClientSSLError | ValueError)
                 return None, ConnectionFailed(f"The request failed{through}: {cause}", retryable=not hopeless)
@@ -178,7 +173,7 @@ class HttpModel:
     def _proxy(self) -> str | None:
         from midstream._models.connections import proxy_for
 
-        return proxy_for(self._routes.current.url) if self._options.may_use_proxy else None
+        return proxy_for(self._routes.current.url) if self.info.provider != "local" else None
 
     def _warn_of_cut(self, request: Request, sent: int, read: int) -> None:
         """Some servers, such as Ollama, drop what does not fit their window, and say nothing."""
@@ -223,18 +218,16 @@ class HttpModel:
 class _Watchdog:
     """Fails a read that has waited too long, or is past the deadline. It does not wake for each read."""
 
-    def __init__(self, content: StreamReader, options: Options, deadline: float | None) -> None:
+    def __init__(self, content: StreamReader, timeouts: Timeouts, deadline: float | None) -> None:
         self.waiting_since: float | None = None
         self._content = content
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.Handle | None = None
         self._deadline: asyncio.Handle | None = None
         if deadline is not None:
-            late = StreamInterrupted(
-                f"The reply took more than {options.request_timeout} s (request_timeout)."
-            )
+            late = StreamInterrupted(f"The reply took more than {timeouts.request} s (request_timeout).")
             self._deadline = self._loop.call_at(deadline, content.set_exception, late)
-        if (seconds := options.idle_timeout) is not None:
+        if (seconds := timeouts.idle) is not None:
             self._timer = self._loop.call_later(seconds, self._check, seconds)
 
     def cancel(self) -> None:
