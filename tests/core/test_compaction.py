@@ -216,3 +216,9 @@ async def test_the_writer_of_a_summary_is_given_every_note_whole():
     agent = taking_notes(ScriptedModel(copy_findings), padding=" and so on " * 100)
     await agent.run("Read")
     assert {*re.findall(r"Finding (\d+)", told(agent))} == {str(n) for n in range(40)}
+
+
+async def test_notes_are_kept_beside_a_system_prompt_that_takes_half_of_the_window():
+    agent = taking_notes(False).with_options(system_prompt="s" * 18_000)
+    await agent.run("Read")
+    assert "Finding 0 is" in told(agent)

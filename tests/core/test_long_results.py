@@ -163,3 +163,11 @@ def test_shorten():
     text = "0123456789" * 10
     assert (shorten(text, 100), shorten(text, 5), shorten(text, 5, keep_end=True)) == (text, "0123…", "01…89")
     assert shorten(text, 60, lambda start, count: f"[{start}+{count}]") == text[:52] + "[52+48]"
+
+
+async def test_a_call_of_it_can_wait_in_a_pause():
+    gadgets = [log, gadget(page, needs_approval=True, exclusive=True)]
+    paused = await scripted(FETCH, [call("page", id="p"), SEARCH], gadgets=gadgets).run("Go")
+    history = History.from_json(paused.history.to_json())
+    done = await scripted("Done", gadgets=gadgets).run(history=history, answers={"p": True})
+    assert "4711" in done.gadget_results[-1].text

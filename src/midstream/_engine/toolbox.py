@@ -44,6 +44,7 @@ class Toolbox:
         self._listed: dict[GadgetSet, Sequence[Gadget] | None] = {
             source: None for source in sources if isinstance(source, GadgetSet)
         }
+        self.gadgets: dict[str, Gadget]
         self._offers: dict[tuple[frozenset[str], _Late], Offer]
         self._index(members(sources))
         if self._deferred and FIND_GADGETS in self._given:
@@ -103,7 +104,8 @@ class Toolbox:
     def _reader(self) -> Gadget:
         from midstream._engine.context.read_result import read_result
 
-        return self.gadgets.setdefault(READ_RESULT, read_result)
+        self.gadgets = {**self.gadgets, READ_RESULT: read_result}  # a call of it may be waiting in a pause
+        return read_result
 
     async def _refresh(self) -> None:
         listed = {source: await source.current() for source in self._listed}
@@ -124,7 +126,7 @@ class Toolbox:
         self._conditional = [gadget for gadget in found if gadget.enabled is not True]
         self._offers = {}
         added = (self.scripts, self._finder(()) if self._deferred else None)
-        self.gadgets: dict[str, Gadget] = {g.name: g for g in (*found, *added) if g}
+        self.gadgets = {g.name: g for g in (*found, *added) if g}
 
 
 async def _is_enabled(gadget: Gadget, deps: Any) -> bool:

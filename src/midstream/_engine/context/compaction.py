@@ -171,13 +171,12 @@ class Compaction:
         words = [index for index in everything if self._is_words(index) and not self._is_current(index)]
         self._cut_oversized(words, ceiling, full)
         self._change(without_media, (index for index in earlier if not self._is_current(index)), goal)
+        allowance = max(goal, full // 2, 0) // 4  # for each kind of thing that outlasts its step
         if not self._summarised:  # a summary keeps more of a step than its first and last words do
             self._shorten_results(old, _OLD_RESULT_CHARACTERS, goal)
             if self.characters > goal:
-                self._room_for_notes = min(
-                    max(goal, 0) // 4, sum(len(n) + 2 for n in notes_in(self._original))
-                )
-        self._remove_turns(old, goal - self._room_for_notes, full)
+                self._room_for_notes = min(allowance, sum(len(note) + 2 for note in notes_in(self._original)))
+        self._remove_turns(old, goal - self._room_for_notes, full, allowance)
         if self.characters > ceiling:
             self._shorten_results(earlier, _OLD_RESULT_CHARACTERS, goal)
             self._remove_steps(earlier, ceiling)
@@ -198,16 +197,16 @@ class Compaction:
         found = carried(removed, _FOUND_KEPT_WHEN_CROWDED if self._is_crowded else None)
         return replace(note, parts=(*note.parts, *found, *kept_notes(removed, self._room_for_notes)))
 
-    def _remove_turns(self, places: range, goal: int, full: int) -> None:
+    def _remove_turns(self, places: range, goal: int, full: int, allowance: int) -> None:
         """Remove steps, oldest first, and each prompt with the last of its answers, except for a few."""
-        spared = self._spare_long_results(places, goal)
+        spared = self._spare_long_results(places, goal, allowance)
         prompts = {index for index in range(len(self._original)) if self._is_prompt(index)}
         # In a long chat, a summary has the standing instructions.
         most = 1 if self._summarised and len(prompts) > _PROMPTS_KEPT else _PROMPTS_KEPT
         passed: list[int] = []
         for index in places:
             if index in prompts and not self._keeps_words:
-                self._thin_out(passed, most, goal // 4)
+                self._thin_out(passed, most, allowance)
                 passed += [] if self._is_current(index) else [index]
             if self.characters <= goal:
                 break
@@ -222,21 +221,17 @@ class Compaction:
         if len(prompts) > most or (len(prompts) > _LONG_PROMPTS_KEPT and size > room):
             self._set(prompts.pop(len(prompts) // 2), None)
 
-    def _spare_long_results(self, places: range, goal: int) -> set[int]:
+    def _spare_long_results(self, places: range, goal: int, room: int) -> set[int]:
         """Shorten the latest steps with a long result, and give their places: `ReadResult` needs them."""
         spared: set[int] = set()
-        room = goal // 4
         for index in reversed(places):
             step, results = self._kept[index - 1], self._kept[index]
-            if not (
-                step and results and any(len(r.whole or "") > self._long_result for r in results.results)
-            ):
-                continue
-            results = shortened(results, _OLD_RESULT_CHARACTERS)
-            if len(spared) < _LONG_RESULTS_KEPT and (size := size_of(step) + size_of(results)) <= room:
-                room -= size
-                spared.add(index - 1)
-                self._shorten_results(range(index, index + 1), _OLD_RESULT_CHARACTERS, goal)
+            if step and results and any(len(r.whole or "") > self._long_result for r in results.results):
+                size = size_of(step) + size_of(shortened(results, _OLD_RESULT_CHARACTERS))
+                if size <= room and len(spared) < _LONG_RESULTS_KEPT:
+                    room -= size
+                    spared.add(index - 1)
+                    self._shorten_results(range(index, index + 1), _OLD_RESULT_CHARACTERS, goal)
         return spared
 
     def _cut_oversized(self, words: Sequence[int], ceiling: int, full: int) -> None:

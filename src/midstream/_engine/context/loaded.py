@@ -37,12 +37,14 @@ def loaded_by(messages: Sequence[Message]) -> Loaded:
 
 def read_loaded(messages: Sequence[Message], start: int = 0, before: Loaded | None = None) -> Loaded:
     """`loaded_by`, for messages whose earlier ones may have changed."""
-    loaded = before or {}
+    loaded, new = before or {}, dict[str, str | None]()
     for message in messages[start:]:
         if message.role == "gadget" or message.by_library:
             for name, id in _loads(message):
                 if name not in loaded:
-                    loaded = {**loaded, name: id}  # a copy, since earlier messages hold the old one
+                    new.setdefault(name, id)
+    if new:
+        loaded = {**loaded, **new}  # a copy, since an earlier message holds the old one
     if messages:
         messages[-1]._derived["loaded"] = len(messages), loaded
     return loaded
