@@ -35,6 +35,20 @@ class Offer(NamedTuple):
     web_search: bool
 
 
+class _ByName(dict[str, Gadget]):
+    """Has `ReadResult` too, since a call of it may wait in a pause, but makes it only on demand."""
+
+    def __contains__(self, name: object) -> bool:
+        return name == READ_RESULT or super().__contains__(name)
+
+    def __missing__(self, name: str) -> Gadget:
+        if name != READ_RESULT:
+            raise KeyError(name)
+        from midstream._engine.context.read_result import read_result
+
+        return read_result
+
+
 class Toolbox:
     def __init__(
         self, sources: Sequence[Gadget | GadgetSet], make_scripts: Callable[[Sequence[Gadget]], Any] | None
@@ -86,7 +100,7 @@ class Toolbox:
             gadgets[FIND_GADGETS] = self._finder([g for name, g in enabled.items() if name in self._deferred])
         specs = [gadget._spec for gadget in gadgets.values()]
         for name, after in late:
-            gadgets[name] = enabled.get(name) or self._reader()
+            gadgets[name] = enabled.get(name) or self.gadgets[READ_RESULT]
             specs.append(replace(gadgets[name]._spec, after=after))
         return Offer(
             gadgets,
@@ -100,12 +114,6 @@ class Toolbox:
         from midstream._engine.context.deferred import Finder
 
         return Finder(gadgets, self.scripts.functions if self.scripts else {}).find_gadgets
-
-    def _reader(self) -> Gadget:
-        from midstream._engine.context.read_result import read_result
-
-        self.gadgets = {**self.gadgets, READ_RESULT: read_result}  # a call of it may be waiting in a pause
-        return read_result
 
     async def _refresh(self) -> None:
         listed = {source: await source.current() for source in self._listed}
@@ -126,7 +134,7 @@ class Toolbox:
         self._conditional = [gadget for gadget in found if gadget.enabled is not True]
         self._offers = {}
         added = (self.scripts, self._finder(()) if self._deferred else None)
-        self.gadgets = {g.name: g for g in (*found, *added) if g}
+        self.gadgets = _ByName({g.name: g for g in (*found, *added) if g})
 
 
 async def _is_enabled(gadget: Gadget, deps: Any) -> bool:

@@ -176,7 +176,8 @@ class Compaction:
             self._shorten_results(old, _OLD_RESULT_CHARACTERS, goal)
             if self.characters > goal:
                 self._room_for_notes = min(allowance, sum(len(note) + 2 for note in notes_in(self._original)))
-        self._remove_turns(old, goal - self._room_for_notes, full, allowance)
+                goal, ceiling = goal - self._room_for_notes, ceiling - self._room_for_notes
+        self._remove_turns(old, goal, full, allowance)
         if self.characters > ceiling:
             self._shorten_results(earlier, _OLD_RESULT_CHARACTERS, goal)
             self._remove_steps(earlier, ceiling)
@@ -189,7 +190,7 @@ class Compaction:
             self._change(lambda _: None, words[1:], goal)
             self._share_among_results(full, at_least=0)
             self._change(without_media, (index for index in everything if not self._is_words(index)), full)
-        self._room_for_notes = min(self._room_for_notes, (full - self.characters) // 2)
+        self._room_for_notes = min(self._room_for_notes, full - self.characters)
 
     def _note(self) -> Message:
         """What stands in place of the removed steps, with what must outlast them."""
