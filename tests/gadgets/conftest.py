@@ -6,6 +6,15 @@ import pytest
 from midstream.gadgets import Workspace
 
 
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch, tmp_path):
+    """A failed command would name the secret variables of whoever runs the tests."""
+    for name in set(os.environ) - {"PATH", "LANG", "LD_LIBRARY_PATH", "PYTHONPATH", "CI"}:
+        if not name.startswith(("PYTEST", "MIDSTREAM_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path.resolve() / "home"))
+
+
 @pytest.fixture
 def root(tmp_path):
     folder = tmp_path.resolve() / "project"

@@ -196,8 +196,8 @@ async def test_a_miss_quotes_the_nearest_passage_alone(edit):
 
 async def test_a_long_line_is_shown_cut_and_says_so(edit):
     line = "x" * 999 + " = 1"
-    assert (await edit(line, "= 1", "= 2"))[0].result.count("x[704 more characters]\n") == 2
-    assert (await edit(line, "y = 7", "y = 2"))[0].error.endswith("x[703 more characters]")
+    assert (await edit(line, "= 1", "= 2"))[0].result.count("x[726 more characters]\n") == 2
+    assert (await edit(line, "y = 7", "y = 2"))[0].error.endswith("x[725 more characters]")
 
 
 async def test_replace_all_takes_exact_matches_only(edit):

@@ -64,10 +64,10 @@ async def test_200_megabytes_of_output_take_no_memory(run):
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak < 3_000_000
+    assert peak < 6_000_000
     assert result.result.startswith("Exit status 0.\nfirst\n")
     assert result.result.endswith("x\nlast\n")
-    assert "[199970011 characters left out]" in result.result
+    assert "[199000011 characters left out]" in result.result
 
 
 async def test_a_timeout_kills_the_group_and_keeps_the_output(run, all_ended):
@@ -79,7 +79,8 @@ async def test_a_timeout_kills_the_group_and_keeps_the_output(run, all_ended):
 
 async def test_a_child_left_behind_does_not_hold_up_the_result(run, all_ended):
     assert (await run("sh", "-c", STUBBORN, "alive")).result == (
-        "Exit status 0. Its background processes were ended (sleep): none outlives its command.\nstarted\n"
+        "Exit status 0. Its background processes were ended (sleep): "
+        "to keep one, run it with background=true and without &.\nstarted\n"
     )
     assert all_ended()
 

@@ -47,7 +47,7 @@ async def test_nothing_outside_is_read_listed_or_made(workspace, root, outside, 
     link = root.with_name("link")
     link.symlink_to(root)
     before = sorted(root.parent.rglob("*"))
-    for gadget in (*workspace, workspace.SearchFiles, *Workspace(link)):
+    for gadget in (getattr(each, name) for each in (workspace, Workspace(link)) for name in CALLS):
         result = await gadget.invoke(CALLS[gadget.name](path))
         assert "outside the working directory" in result.error or "not a valid path" in result.error
     assert sorted(root.parent.rglob("*")) == before
@@ -94,16 +94,10 @@ def test_a_bad_option_is_named(root, option):
 
 
 def test_spellings_and_exclusive_gadgets(workspace):
-    assert [gadget.name for gadget in workspace if gadget.exclusive] == [
-        "WriteFile",
-        "EditFile",
-        "RunCommand",
-    ]
-    assert [gadget.name for gadget in (*workspace, workspace.SearchFiles) if gadget.read_only] == [
-        "ListDirectory",
-        "ReadFile",
-        "SearchFiles",
-    ]
+    exclusive = {gadget.name for gadget in workspace if gadget.exclusive}
+    assert exclusive == {"WriteFile", "EditFile", "RunCommand", "StopCommand"}
+    read_only = {gadget.name for gadget in (*workspace, workspace.SearchFiles) if gadget.read_only}
+    assert read_only == {"ListDirectory", "SearchFiles", "ReadFile", "ReadCommand"}
     snake_case = ["list_directory", "search_files", "read_file", "write_file", "edit_file", "run_command"]
     for owner in (workspace, gadgets):
         assert [getattr(owner, name) for name in snake_case] == [getattr(owner, name) for name in CALLS]

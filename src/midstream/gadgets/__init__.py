@@ -2,7 +2,7 @@
 
 from midstream._gadget.gadget import WebSearch
 from midstream.gadgets._ask_user import AskUser
-from midstream.gadgets._sandbox import PathSandboxException, validate_path_is_within_cwd
+from midstream.gadgets._paths import PathSandboxException, validate_path_is_within_cwd
 from midstream.gadgets._workspace import WorkingDirectory as _WorkingDirectory
 from midstream.gadgets._workspace import Workspace
 
@@ -11,18 +11,22 @@ __all__ = [
     "EditFile",
     "ListDirectory",
     "PathSandboxException",
+    "ReadCommand",
     "ReadFile",
     "RunCommand",
     "SearchFiles",
+    "StopCommand",
     "WebSearch",
     "Workspace",
     "WriteFile",
     "ask_user",
     "edit_file",
     "list_directory",
+    "read_command",
     "read_file",
     "run_command",
     "search_files",
+    "stop_command",
     "validate_path_is_within_cwd",
     "write_file",
 ]
@@ -35,4 +39,6 @@ ReadFile = read_file = _here.ReadFile
 WriteFile = write_file = _here.WriteFile
 EditFile = edit_file = _here.EditFile
 RunCommand = run_command = _here.RunCommand
+ReadCommand = read_command = _here.ReadCommand
+StopCommand = stop_command = _here.StopCommand
 ask_user = AskUser

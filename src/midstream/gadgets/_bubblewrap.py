@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -17,10 +17,14 @@ _TMP, _RUN = _PRIVATE = Path("/tmp"), Path("/run")
 # Without --cap-drop, root could mount everything writable again.
 _ISOLATION = ("--unshare-all", "--cap-drop", "ALL", "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc")
 
+# It stands in for each secret file. A device there would make `git diff` fail.
+_HIDDEN_FILE = Path(__file__).with_name("_hidden.txt")
+
 
 class Confinement(NamedTuple):
     prefix: tuple[str, ...] = ()  # What goes before the command.
     placeholder: str = ""  # A folder to make for the command's time, so that it can be mounted on.
+    namespaces: tuple[int, ...] = ()  # Descriptors of those to enter first.
 
 
 def find_bubblewrap(root: Path) -> str:
@@ -39,8 +43,25 @@ def find_bubblewrap(root: Path) -> str:
     return os.path.realpath(program)
 
 
-def confinement(program: str, root: Path, cwd: Path, network: bool) -> Confinement:
-    words: list[str | Path] = [program, *_ISOLATION, *["--share-net"] * network]
+def open_loopback(program: str) -> tuple[int, ...]:
+    """Make a network with only a loopback, for commands to share. It lasts while its descriptors are open."""
+    isolation = ["--unshare-user", "--unshare-net", "--ro-bind", "/", "/"]
+    argv = [program, *isolation, "/bin/sh", "-c", "echo $$; read line"]
+    with subprocess.Popen(
+        argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env={}
+    ) as holder:
+        assert holder.stdout
+        answer = os.fsdecode(holder.stdout.readline()).strip()
+        if not answer.isdigit():
+            raise OSError(f"the sandbox's network could not be made ({answer})")
+        return tuple(os.open(f"/proc/{answer}/ns/{kind}", os.O_RDONLY) for kind in ("user", "net"))
+
+
+def confinement(
+    program: str, root: Path, cwd: Path, *, hidden: Iterable[Path], network: bool, loopback: tuple[int, ...]
+) -> Confinement:
+    """With a `loopback`, the network that the command shares is that one."""
+    words: list[str | Path] = [program, *_ISOLATION, *["--share-net"] * (network or bool(loopback))]
     for private in filter(Path.is_dir, _PRIVATE):
         words += ["--tmpfs", private]
     # What a command needs from them is put back, in /tmp with the project or environment around it.
@@ -56,13 +77,21 @@ def confinement(program: str, root: Path, cwd: Path, network: bool) -> Confineme
         words += ["--bind", folder, folder]
     for path in kept:
         words += ["--ro-bind", path, path]
-    for socket in _sockets():
-        if {root, *shown} & {*socket.parents} or not {*_PRIVATE} & {*socket.parents}:
-            words += ["--ro-bind", os.devnull, socket]
+
+    def is_visible(path: Path) -> bool:
+        return bool({root, *shown} & {*path.parents}) or not {*_PRIVATE} & {*path.parents}
+
+    for socket in filter(is_visible, _sockets()):
+        words += ["--ro-bind", os.devnull, socket]
+    secrets = {path for path in hidden if is_visible(path) and all(map(_can_enter, path.parents))}
+    for path in sorted(path for path in secrets if secrets.isdisjoint(path.parents)):
+        words += (
+            ["--tmpfs", path, "--remount-ro", path] if path.is_dir() else ["--ro-bind", _HIDDEN_FILE, path]
+        )
     words += ["--setenv", "TMPDIR", "/tmp", "--chdir", cwd, "--"]
     git = root / ".git"
     is_absent = not git.exists() or git.stat().st_mode & 0o777 == 0o500  # Another's placeholder.
-    return Confinement(tuple(map(str, words)), str(git) if is_absent else "")
+    return Confinement(tuple(map(str, words)), str(git) if is_absent else "", loopback)
 
 
 def protected(root: Path) -> set[Path]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from midstream._core.errors import GadgetError
 from midstream.gadgets._atomic import Snapshot, snapshot
-from midstream.gadgets._sandbox import explained
+from midstream.gadgets._paths import explained
 from midstream.gadgets._text import PAGE_FOOTER, encoding_note, read_bytes, with_line_feeds
 
 _MOST_DIFF_LINES = 40
@@ -29,7 +29,7 @@ def plan_write(path: Path, codec_of: CodecOf, file_path: str, content: str) -> C
     with explained("write", file_path):
         if file_path.endswith("/"):
             raise OSError("it names a directory. Add the file's name")
-        previous = snapshot(path)
+        previous = _replaceable(path)
         if previous.status and PAGE_FOOTER.search(content):
             raise OSError("the content is one page of a file, and the rest would be lost. Use EditFile")
     codec, text = "utf-8", None if previous.status else ""
@@ -52,6 +52,18 @@ def plan_write(path: Path, codec_of: CodecOf, file_path: str, content: str) -> C
     return Change(path, previous, old, new, data, f"Wrote {len(data)} bytes to {file_path}.")
 
 
+def _replaceable(path: Path) -> Snapshot:
+    """Writing in place would keep the links, but could change a package manager's shared store."""
+    previous = snapshot(path)
+    if previous.status and previous.status.st_nlink > 1:
+        raise OSError(
+            f"it has {previous.status.st_nlink} hard links, and the others would keep the old text. "
+            "Write the new text to another file. Then `cp` it over this one to change them all, "
+            "or `mv` it to change only this one"
+        )
+    return previous
+
+
 def _with_endings_of(old: str, content: str) -> str:
     """`content` with the file's line endings, unless it has its own."""
     if "\r" not in old or "\r\n" in content:
@@ -69,7 +81,7 @@ def plan_edit(
     from midstream.gadgets._edit.layers import edit
 
     with explained("edit", file_path):
-        previous = snapshot(path)
+        previous = _replaceable(path)
         data = read_bytes(path) if previous.data is None else previous.data  # Reading again gives the reason.
         codec = codec_of(path, data)
         text = data.decode(codec, "replace")

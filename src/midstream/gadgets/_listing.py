@@ -10,23 +10,29 @@ from pathlib import Path
 from midstream.gadgets._ignore import inherited_rules, is_ignored, scan
 
 MAX_ENTRIES = 500
+MAX_WHOLE_LINES = 200_000
 _MOST_NAMED = 10
 
 
-def list_directory(root: Path, top: Path, max_depth: int) -> str:
-    """Walk level by level, so that the cap falls on the deepest entries. No link is followed."""
-    now = time.time()
+def list_directory(root: Path, top: Path, max_depth: int, *, whole: bool) -> str:
+    """Walk level by level, so that the cap falls on the deepest entries. No link is followed.
+
+    A `whole` listing has a line for every entry and no notes, or else it raises.
+    """
+    now, most = time.time(), MAX_WHOLE_LINES if whole else MAX_ENTRIES
     shown: dict[Path, str] = {}
     ignored: list[str] = []
     unshown = 0
     folders = deque([(top, 1, inherited_rules(root, top))])
-    while folders and len(shown) < MAX_ENTRIES:
+    while folders and len(shown) < most:
         folder, depth, rules = folders.popleft()
         try:
             entries, rules = scan(str(folder), rules)
         except OSError:
             if folder == top:
                 raise
+            if whole:
+                raise OSError(f"{folder.relative_to(top)} is unreadable") from None
             shown[folder] += " (unreadable)"
             continue
         prefix = "" if folder == top else f"{folder.relative_to(top).as_posix()}/"
@@ -35,7 +41,7 @@ def list_directory(root: Path, top: Path, max_depth: int) -> str:
             name = printable(prefix + entry.name + "/" * is_folder)
             if is_ignored(entry.path, is_folder, rules):
                 ignored.append(name)
-            elif len(shown) == MAX_ENTRIES:
+            elif len(shown) == most:
                 unshown += 1
             else:
                 path = Path(entry.path)
@@ -44,7 +50,12 @@ def list_directory(root: Path, top: Path, max_depth: int) -> str:
                     if is_folder and depth < max_depth:
                         folders.append((path, depth + 1, rules))
 
-    lines = [shown[path] for path in sorted(shown)] or ["[Nothing to list.]" if ignored else "[Empty.]"]
+    lines = [shown[path] for path in sorted(shown)]
+    if whole:
+        if unshown or folders:
+            raise OSError(f"it has over {most} entries. List a subfolder, or use a lower max_depth")
+        return "\n".join(lines)
+    lines = lines or ["[Nothing to list.]" if ignored else "[Empty.]"]
     if ignored:
         lines.append(f"[Left out, as git ignores them: {some_of(ignored)}]")
     if unshown or folders:

@@ -1,6 +1,5 @@
 """Regular expressions and globs that cannot hang."""
 
-import math
 import re
 import time
 from collections.abc import Callable
@@ -14,9 +13,6 @@ Test = Callable[[str], bool]
 # The linear engine holds the interpreter's lock, for a time that is at worst the product of these two.
 _MOST_LINEAR_STEPS = 500
 _MOST_LINEAR_CHARACTERS = 100_000
-# `regex` writes counted repeats out as it compiles, which no timeout covers.
-_MOST_STEPS = 1_000_000
-_MOST_CHARACTERS = 5_000
 _MOST_BACKTRACKING_SECONDS = 2
 _READ_DIFFERENTLY = re.compile(r"\\[<>]|\(\?\w*[Rx]|\[[^\]]*(\[|&&|--|~~)")
 _GLOB_PART = re.compile(
@@ -37,17 +33,12 @@ def linear(pattern: str) -> Test | None:
 
 def compile_search(pattern: str, deadline: float) -> tuple[Test, Test]:
     """Tests of whether a block of lines may hold a match, and a line does. They may raise `TimeoutError`."""
-    import regex
+    from midstream._core.patterns import compile_pattern, steps_of
 
     if "\n" in pattern:
         raise GadgetError("Each line is searched on its own, so the pattern cannot hold a line break.")
-    if len(pattern) > _MOST_CHARACTERS or (steps := _steps(pattern)) > _MOST_STEPS:
-        raise GadgetError("The pattern is too large. Shorten it, or use + in place of a large count.")
-    try:
-        compiled = regex.compile(pattern, regex.MULTILINE)
-    except (regex.error, RecursionError) as error:
-        raise GadgetError(f"The pattern is not valid: {error}. Put \\ before a literal ( or [.") from None
-    plain = steps <= _MOST_LINEAR_STEPS and not _READ_DIFFERENTLY.search(pattern)
+    compiled = compile_pattern(pattern)
+    plain = steps_of(pattern) <= _MOST_LINEAR_STEPS and not _READ_DIFFERENTLY.search(pattern)
     quick = linear(f"(?m){pattern}") if plain else None
 
     def test(text: str) -> bool:
@@ -70,16 +61,17 @@ def _required_text(pattern: str) -> str:
     return re.escape(max(re.split(r"[^\w :=,'/-]", plain), key=len))
 
 
-def _steps(pattern: str) -> int:
-    """No less than the pattern's length with its counts written out. Only counts of groups can nest."""
-    counts = re.findall(r"(?<=(.))\{(?:\d*,)?(\d+),?\}", "".join(pattern.split()))
-    nested = math.prod(int(count) + 1 for before, count in counts if before in ")}")
-    return len(pattern) * nested * max([1, *(int(count) for before, count in counts if before not in ")}")])
-
-
 def glob_regex(glob: str) -> str:
     """A glob as git reads it, as an expression for `linear`."""
     return _GLOB_PART.sub(_glob_part, glob)
+
+
+def braced_glob_regex(glob: str) -> str:
+    """`glob_regex` for a glob that may also hold `{a,b}`."""
+    parts = re.split(r"\{([^{}]*)\}", glob)
+    parts[::2] = map(glob_regex, parts[::2])
+    parts[1::2] = (f"(?:{'|'.join(map(glob_regex, part.split(',')))})" for part in parts[1::2])
+    return "".join(parts)
 
 
 def _glob_part(part: re.Match[str]) -> str:

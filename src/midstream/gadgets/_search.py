@@ -1,8 +1,6 @@
 """Find files by their names, and lines by what they say."""
 
-import codecs
 import os
-import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -11,16 +9,24 @@ from pathlib import Path
 from midstream._core.encoding import well_formed
 from midstream._core.errors import GadgetError
 from midstream.gadgets._ignore import inherited_rules, is_ignored, scan
-from midstream.gadgets._listing import printable, some_of
-from midstream.gadgets._patterns import Test, compile_search, glob_regex, linear
-from midstream.gadgets._text import MAX_FILE_BYTES, check_regular, codec_of, open_unblocked, with_line_feeds
+from midstream.gadgets._listing import MAX_WHOLE_LINES, printable, some_of
+from midstream.gadgets._patterns import Test, braced_glob_regex, compile_search, linear
+from midstream.gadgets._text import (
+    MAX_FILE_BYTES,
+    NotText,
+    check_regular,
+    codec_of,
+    decode,
+    open_unblocked,
+    with_line_feeds,
+)
 
 MAX_RESULTS = 100
 MAX_SECONDS = 10
 _LINE_CHARACTERS = 300
 _BLOCK = 90_000
 _FIRST_READ = 262_144
-_WIDE_MARKS = codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE
+_WITHHELD = "Not searched, as they may hold secrets (give one as path)"
 
 
 def search(
@@ -28,9 +34,13 @@ def search(
     top: Path,
     pattern: str | None,
     glob: str | None,
-    room: int,
-    is_secret: Callable[[Path], bool] | None,
+    *,
+    room: int | None,
+    withholds: Callable[[str], bool],
 ) -> str:
+    """With no limit of `room`, it gives every matching line whole and no notes, or else it raises."""
+    whole = room is None
+    room, most = (MAX_FILE_BYTES, MAX_WHOLE_LINES) if room is None else (room, MAX_RESULTS)
     deadline = time.monotonic() + MAX_SECONDS
     tests = compile_search(pattern, deadline) if pattern else None
     wanted = _glob_test(glob) if glob else bool
@@ -38,40 +48,49 @@ def search(
     left_out: dict[str, list[str]] = defaultdict(list)
     if not (is_folder := top.is_dir()):
         check_regular(top.stat().st_mode)
-    start, searched, notes = len(str(root).rstrip(os.sep)) + 1, 0, []
+    is_inside = top.is_relative_to(root)
+    start, searched, notes = len(str(root).rstrip(os.sep)) + 1 if is_inside else 0, 0, []
     try:
-        for path in _files(root, top, deadline) if is_folder else [str(top)]:
+        for path in _files(root if is_inside else top, top, deadline) if is_folder else [str(top)]:
             name = printable(relative := path[start:].replace(os.sep, "/"))
             if not wanted(well_formed(relative)):
                 continue
-            if tests and is_folder and is_secret and is_secret(Path(path)):
-                left_out["Not searched, as they may hold secrets (give one as path)"].append(name)
+            if tests and is_folder and withholds(path):
+                left_out[_WITHHELD].append(name)
                 continue
             searched += 1
             try:
-                matches = _matches(_text_of(path), *tests, deadline, exact=room > 0) if tests else [""]
+                matches = _matches(_text_of(path), *tests, deadline, exact=room > 0) if tests else [(0, "")]
+            except NotText:
+                continue
             except OSError:
                 left_out["Not searched, as they are unreadable or too large"].append(name)
                 continue
-            for found in matches:
+            for number, line in matches:
                 if room <= 0:
                     left_out["Stopped at the limit; narrow the search. More may be in"].append(name)
                     break
-                shown.append(name + found)
-                room = room - len(shown[-1]) if len(shown) < MAX_RESULTS else 0
+                shown.append(
+                    f"{name}:{number}:{line if whole else _excerpt(line, tests[1])}" if tests else name
+                )
+                room = room - len(shown[-1]) if len(shown) < most else 0
     except (TimeoutError, MemoryError):
         notes = [f"[Stopped early, at file {searched}. Use a simpler pattern, or a narrower path or glob.]"]
+    if whole:  # Like what git ignores, secrets are no part of what is searched.
+        left_out.pop(_WITHHELD, None)
     notes += [f"[{reason}: {some_of(names)}]" for reason, names in left_out.items()]
+    if whole:
+        if notes:
+            raise GadgetError(" ".join(["The search cannot give every match.", *notes]))
+        return "\n".join(shown)
     nothing = f"[No match{f' in {searched} files' if tests else ''}. What git ignores is left out.]"
     return "\n".join([*(shown or [nothing]), *notes])
 
 
 def _glob_test(glob: str) -> Test:
     """A glob matches the end of a path. It may hold `{a,b}`, and `!` turns it round."""
-    parts = re.split(r"\{([^{}]*)\}", glob.removeprefix("!").removeprefix("./").removeprefix("/"))
-    parts[::2] = map(glob_regex, parts[::2])
-    parts[1::2] = (f"(?:{'|'.join(map(glob_regex, part.split(',')))})" for part in parts[1::2])
-    if not (test := linear(f"(?s)(?:^|/){''.join(parts)}$")):
+    regex = braced_glob_regex(glob.removeprefix("!").removeprefix("./").removeprefix("/"))
+    if not (test := linear(f"(?s)(?:^|/){regex}$")):
         raise GadgetError("The glob is not valid. Write one like *.py or src/**/*.{js,ts}.")
     return lambda path: test(path) != glob.startswith("!")
 
@@ -97,39 +116,37 @@ def _files(root: Path, top: Path, deadline: float) -> Iterator[str]:
 
 
 def _text_of(path: str) -> str:
-    """A file's text as ReadFile shows it. A binary file has none."""
+    """A file's text as ReadFile shows it."""
     descriptor = open_unblocked(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
     try:  # With no file object, which would take as long to make as a file takes to read.
         size = os.fstat(descriptor).st_size
         data = os.read(descriptor, min(size, _FIRST_READ))
-        if data.find(0, 0, 8_000) >= 0 and not data.startswith(_WIDE_MARKS):
-            return ""
-        if size > MAX_FILE_BYTES:
-            raise OSError
         if size > len(data):
+            codec_of(data)  # Raises for a binary file, before the rest of it is read.
+            if size > MAX_FILE_BYTES:
+                raise OSError
             data += os.read(descriptor, size - len(data))
     finally:
         os.close(descriptor)
-    try:
-        text = data.decode()  # Many times quicker than asking which encoding it has.
-    except UnicodeDecodeError:
-        text = data.decode(codec_of(data), "replace")
-    return with_line_feeds(text).removeprefix("\ufeff")
+    # Plain ASCII reads the same in every codec, and asking for one takes six times as long as the search.
+    return with_line_feeds(data.decode()) if data.isascii() and 0 not in data else decode(data)
 
 
-def _matches(text: str, may_match: Test, test: Test, deadline: float, exact: bool) -> Iterator[str]:
-    """`:number:line` for each match. Only a likely block is split into lines, and only if `exact`."""
+def _matches(
+    text: str, may_match: Test, test: Test, deadline: float, exact: bool
+) -> Iterator[tuple[int, str]]:
+    """Each matching line, after its number. Only a likely block is split into lines, and only if `exact`."""
     start, counted, first = 0, 0, 1
     while start < len(text):
         _check(deadline)
         end = text.find("\n", start + _BLOCK) + 1 or len(text)
         if may_match(block := text[start:end]):
             if not exact:
-                yield ""
+                yield 0, ""
             first, counted = first + text.count("\n", counted, start), start
             for number, line in enumerate(block.removesuffix("\n").split("\n"), first):
                 if test(line):
-                    yield f":{number}:{_excerpt(line, test)}"
+                    yield number, line
         start = end
 
 

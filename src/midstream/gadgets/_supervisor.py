@@ -99,8 +99,11 @@ def _descendants(command: int) -> dict[int, str]:
     return dict(found)
 
 
-def main(parent: str, timeout: str, placeholder: str, *argv: str) -> None:
-    """`placeholder`, unless empty, is a folder that must exist while the command runs."""
+def main(parent: str, timeout: str, placeholder: str, namespaces: str, *argv: str) -> None:
+    """`placeholder`, unless empty, is a folder that must exist while the command runs.
+
+    `namespaces` lists the descriptors of those that the command must be in.
+    """
     signal.pthread_sigmask(signal.SIG_BLOCK, _WAKERS)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
@@ -108,7 +111,14 @@ def main(parent: str, timeout: str, placeholder: str, *argv: str) -> None:
         import ctypes
 
         # Orphans now come to this process, so none can leave its tree.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        libc = ctypes.CDLL(None, use_errno=True)
+        libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        for descriptor in map(int, namespaces.split()):
+            if libc.setns(descriptor, 0):
+                reason = f"cannot join the sandbox's network ({os.strerror(ctypes.get_errno())})"
+                os.write(1, marshal.dumps((reason, [])))
+                return
+            os.close(descriptor)
     held = None
     if placeholder:
         import fcntl

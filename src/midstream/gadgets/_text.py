@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import BinaryIO, NamedTuple, TextIO
 
 from midstream._core.encoding import well_formed
 from midstream._core.errors import GadgetError, UsageError
@@ -18,7 +18,7 @@ MAX_FILE_BYTES = 20_000_000
 MAX_PAGE_CHARACTERS = 100_000
 # The strictest provider takes 5 MB once it is in base64, and a picture that it refuses ends the run.
 _MAX_IMAGE_BYTES = 3_750_000
-# Each rare code page that is added takes files from the common ones.
+# Keep this list short: more candidates mean more wrong guesses.
 _ENCODINGS = (
     "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252 iso8859-1 "
     "cp1250 cp1251 cp1253 cp1254 cp1255 cp1256 cp1257 cp874 iso8859-2 iso8859-5 koi8-r cp866 "
@@ -27,6 +27,16 @@ _ENCODINGS = (
 # Logs, manual pages and DOS files hold these, but chardet takes them for binary data, or at least not UTF-8.
 _TEXT_CONTROLS = bytes.maketrans(b"\a\b\v\f\x1a\x1b", b" " * 6)
 PAGE_FOOTER = re.compile(r"(?m)^\[Lines? \d.* Read on with start_line=\d+\.\](\n\[Encoding: .*)?\n?\Z")
+
+
+class NotText(OSError):
+    """The data is binary."""
+
+
+class Page(NamedTuple):
+    text: str
+    last: int | None  # The last line that it shows whole, or None if it reaches the end of the file.
+    is_cut: bool = False  # It holds less than was asked for.
 
 
 def check_regular(mode: int) -> None:
@@ -54,6 +64,11 @@ def read_bytes(path: Path) -> bytes:
     return data
 
 
+def decode(data: bytes) -> str:
+    """The text as a model is shown it: with plain line endings, and no byte order mark. Raises `NotText`."""
+    return with_line_feeds(data.decode(codec_of(data), "replace")).removeprefix("\ufeff")
+
+
 def codec_of(data: bytes) -> str:
     """The data's codec, in the form that leaves a byte order mark in the text, so that it is written back."""
     import chardet
@@ -65,7 +80,7 @@ def codec_of(data: bytes) -> str:
         compat_names=False,
     )
     if found["encoding"] is None:
-        raise OSError(f"it seems to be binary ({found['mime_type']}), not text. Inspect it with RunCommand")
+        raise NotText(f"it seems to be binary ({found['mime_type']}), not text. Inspect it with RunCommand")
     return named_codec(found["encoding"], data)
 
 
@@ -110,7 +125,7 @@ def media_in(data: bytes, path: Path) -> Image | Document | None:
     return None
 
 
-def read_page(file: BinaryIO, codec: str, first: int, last: int | None, size: int) -> str:
+def read_page(file: BinaryIO, codec: str, first: int, last: int | None, size: int) -> Page:
     """Lines `first` to `last`, or as many of them as fit `size` characters, followed by how to read on."""
     if last is not None and last < first:
         raise GadgetError(f"end_line ({last}) is before start_line ({first}).")
@@ -121,7 +136,7 @@ def read_page(file: BinaryIO, codec: str, first: int, last: int | None, size: in
     file.seek(0)
     with io.TextIOWrapper(file, codec, errors="replace", newline="\n" if "\n" in sample else None) as text:
         page = _page(_line_starts(text, size), first, last, size, counted)
-    return page.removeprefix("\ufeff") + encoding_note(codec)
+    return page._replace(text=page.text.removeprefix("\ufeff"))
 
 
 def _line_starts(text: TextIO, size: int) -> Iterator[str]:
@@ -132,7 +147,7 @@ def _line_starts(text: TextIO, size: int) -> Iterator[str]:
             line = text.readline(MAX_PAGE_CHARACTERS)
 
 
-def _page(lines: Iterator[str], first: int, last: int | None, room: int, counted: bool) -> str:
+def _page(lines: Iterator[str], first: int, last: int | None, room: int, counted: bool) -> Page:
     page: list[str] = []
     number = 0
     for number, line in enumerate(lines, 1):
@@ -142,15 +157,13 @@ def _page(lines: Iterator[str], first: int, last: int | None, room: int, counted
             if page:
                 of = f" of {number + sum(1 for _ in lines)}" if counted else ""
                 shown = f"Lines {first}-{number - 1}{of} shown"
-                return f"{''.join(page)}[{shown}. Read on with start_line={number}.]"
-            return (
-                f"{line[:room]}\n[Line {number} is cut at {room} characters; RunCommand can show the rest. "
-                f"Read on with start_line={number + 1}.]"
-            )
+                return Page(f"{''.join(page)}[{shown}. Read on with start_line={number}.]", number - 1, True)
+            cut = f"Line {number} is cut at {room} characters; RunCommand can show the rest"
+            return Page(f"{line[:room]}\n[{cut}. Read on with start_line={number + 1}.]", number - 1, True)
         page.append(line)
         room -= len(line)
         if number == last:
-            break
+            return Page("".join(page), last if next(lines, None) else None)
     if first > max(number, 1):
         raise GadgetError(f"start_line is {first}, but the file ends at line {number}.")
-    return "".join(page)
+    return Page("".join(page), None)

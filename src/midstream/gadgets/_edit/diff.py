@@ -6,14 +6,15 @@ from itertools import pairwise
 
 from rapidfuzz.distance import Indel, Levenshtein, Postfix, Prefix
 
+from midstream._core.excerpts import shorten
+
 _MOST_CELLS = 400_000_000
 _LONGEST_SHOWN_LINE = 300
 
 
 def clip(line: str) -> str:
     """A line to show. A cut is marked, or a model would quote the part as the whole."""
-    lost = len(line) - _LONGEST_SHOWN_LINE
-    return f"{line[:_LONGEST_SHOWN_LINE]}[{lost} more characters]" if lost > 0 else line
+    return shorten(line, _LONGEST_SHOWN_LINE, lambda _, lost: f"[{lost} more characters]")
 
 
 def line_break(text: str) -> re.Pattern[str]:
