@@ -13,22 +13,15 @@ from pydantic import BaseModel
 from support.shared import missing
 
 from midstream import Agent, ContextTooLongError, GadgetCall, History, Message, Midstream, Text
+from midstream._models.local.weights import locate
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
 
 
 @pytest.fixture(scope="module")
-def agent(tmp_path_factory):
+def agent():
     program = shutil.which("llama-server") or missing("llama-server, of llama.cpp, is not on PATH")
-    from huggingface_hub import snapshot_download
-
-    from midstream._models.local.convert import convert
-
-    folder = snapshot_download(
-        "HuggingFaceTB/SmolLM2-360M-Instruct", allow_patterns=["*.json", "*.safetensors"]
-    )
-    model = tmp_path_factory.mktemp("llama") / "smollm2.gguf"
-    convert(Path(folder), model, lambda *_: None)
+    model = locate("HuggingFaceTB/SmolLM2-360M-Instruct", lambda *_: None)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [program, "--model", model, "--host", "127.0.0.1", "--port", str(port), "--ctx-size", "2048"]
@@ -43,7 +36,6 @@ def agent(tmp_path_factory):
             yield Agent("openai:smollm2", client=client, temperature=0, max_tokens=80, max_steps=3)
         finally:
             server.kill()
-            model.unlink()
 
 
 def is_ready(port):

@@ -1,6 +1,7 @@
 """The embedded engine's process, downloads and caches: real llama.cpp, a tiny model and a stand-in Hub."""
 
 import asyncio
+import json
 import logging
 import os
 import select
@@ -289,6 +290,16 @@ def test_too_little_memory_names_the_fix(tmp_path):
 def test_a_processor_that_the_wheel_does_not_support_is_named(gguf, tmp_path):
     (tmp_path / "xllamacpp.py").write_text("import signal; signal.raise_signal(signal.SIGILL)", "utf-8")
     assert "processor lacks" in failure(command(f"local:{gguf}", "ulimit -c 0", PYTHONPATH=str(tmp_path)))
+
+
+@pytest.mark.parametrize("change", [{"model_type": "qwen3"}, {"rope_scaling": {"rope_type": "linear"}}])
+async def test_other_safetensors_are_refused_before_their_download(hub, files, tmp_path, change):
+    other = files | {"config.json": json.dumps(json.loads(files["config.json"]) | change).encode()}
+    hub.repositories["acme/other"] = other
+    for name in ("acme/other", "acme/other", saved(other, tmp_path / "model")):
+        with pytest.raises(UsageError, match="Name a GGUF build"):
+            await answer(f"local:{name}")
+    assert hub.downloads == ["config.json"]
 
 
 async def test_a_folder_with_no_model_says_what_it_lacks(tmp_path):

@@ -23,9 +23,10 @@ QUANTS = ["m-BF16.gguf", "m-F16.gguf", "mmproj-F16.gguf", "m.Q4_K_M.gguf", "m-UD
         ("", ["README.md", "only.GGUF"], ["only.GGUF"]),
         (
             "",
-            ["config.json", "model.safetensors", "onnx/a.json", *QUANTS],
+            ["config.json", "model.safetensors", "onnx/a.json"],
             ["model.safetensors", "config.json"],
         ),
+        ("", ["config.json", "model.safetensors", *QUANTS], ["m.Q4_K_M.gguf"]),
         (":F16", ["config.json", "model.safetensors", *QUANTS], ["m-F16.gguf"]),
     ],
 )

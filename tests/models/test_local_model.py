@@ -1,4 +1,4 @@
-"""The embedded engine with real weights: SmolLM2's small models, and once the default model."""
+"""The embedded engine with real weights: SmolLM2's 360M model, and once the default model."""
 
 import asyncio
 import json
@@ -18,7 +18,7 @@ from midstream.gadgets import Workspace
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(1200)]
 
-SMALL, SMALLEST = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
+SMALL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -47,17 +47,9 @@ def copy_of(repository, folder, file, **changes):
     return folder
 
 
-@pytest.fixture(scope="module")
-def unconverted(tmp_path_factory):
-    """Scaling by 1 changes nothing, but no model with scaling is converted."""
-    scaling = {"rope_type": "linear", "factor": 1.0}
-    return f"local:{copy_of(SMALLEST, tmp_path_factory.mktemp('other'), 'config.json', rope_scaling=scaling)}"
-
-
-@pytest.fixture(params=["llama.cpp", "mistral.rs"])
-def agent(request):
-    name = f"local:{SMALL}" if request.param == "llama.cpp" else request.getfixturevalue("unconverted")
-    return Agent(name, max_tokens=60)
+@pytest.fixture
+def agent():
+    return Agent(f"local:{SMALL}", max_tokens=60)
 
 
 @pytest.mark.parametrize("model", [f"local:{SMALL}", "local"], ids=["small, in blocks", "default, in passes"])
@@ -114,11 +106,3 @@ async def test_runs_at_once_each_get_their_own_reply(agent):
 async def test_a_prompt_past_the_window_is_refused(agent):
     with pytest.raises(ContextTooLongError, match="8,192"):
         await agent.run("word " * 9000)
-
-
-async def test_on_mistral_rs_a_new_process_takes_over_before_kept_prompts_fill_the_memory(unconverted):
-    agent = Agent(unconverted, max_tokens=1, system_prompt="Be brief.")
-    first = engine.engine_for(unconverted.removeprefix("local:"))
-    for number in range(42):
-        assert (await agent.run(f"{number}")).usage.input_tokens
-    assert await asyncio.to_thread(first.process.wait) == 0

@@ -12,7 +12,7 @@ from midstream.gadgets import WebSearch
 class Engine:
     """Answers every plan with `plan`, and each other pass with the next of `script`, letter by letter."""
 
-    is_llama_cpp, writes_calls, end_token = True, False, 2
+    writes_calls, end_token = False, 2
 
     def __init__(self):
         self.plan, self.script, self.prompts, self.requests, self.open = "", [], [], [], 0

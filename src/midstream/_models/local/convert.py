@@ -28,11 +28,11 @@ class _Tensor(NamedTuple):
     offset: int
 
 
-def is_convertible(folder: Path) -> bool:
-    config = json.loads((folder / "config.json").read_bytes())
+def is_convertible(config_file: Path) -> bool:
+    config = json.loads(config_file.read_bytes())
     altered = ("rope_scaling", "quantization_config", "quantization", "attention_bias", "mlp_bias")
     known = (config.get("model_type"), config.get("vocab_size")) in _PRE_TOKENIZERS and "rope_theta" in config
-    return known and any(folder.glob(_WEIGHTS)) and not any(map(config.get, altered))
+    return known and not any(map(config.get, altered))
 
 
 def convert(folder: Path, path: Path, report: Callable[[int, int], None]) -> None:

@@ -24,7 +24,7 @@ _ILLEGAL_INSTRUCTION = (-4, 0xC000001D)
 _NO_MEMORY = re.compile(r"alloc|out of memory|MemoryError|failed to map", re.IGNORECASE)
 _DAMAGE = re.compile(r"model is corrupted|gguf_init")
 # Where other programs want the processors, OpenMP's usual long spin keeps a thread from the one it waits for.
-_DEFAULTS = {"GOMP_SPINCOUNT": "1000", "RUST_LOG": "off", "HF_HUB_VERBOSITY": "error"}
+_DEFAULTS = {"GOMP_SPINCOUNT": "1000", "HF_HUB_VERBOSITY": "error"}
 
 _engines: dict[tuple[int, str], Engine] = {}
 _lock = threading.Lock()

@@ -21,7 +21,7 @@ from midstream._models.local.turns import Turns, as_chat, without_media
 from midstream._models.wire import effort
 
 _MAX_TOKENS = 2048  # a reply that goes round in circles would otherwise fill the window
-# The engines' other options include a shell and code execution, which no approval would guard.
+# Only sampling options. The server's others could replace the grammar or the chat template.
 _OPTIONS = ("top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
 
 
@@ -101,13 +101,12 @@ class LocalReply:
 def _ask(
     server: Server, request: Request, fixed: int, grammar: str | None = None
 ) -> AsyncGenerator[Sequence[Delta], None]:
-    options: dict[str, Any] = {**request.provider_options, "grammar": grammar}
-    if server.is_llama_cpp:
-        options |= {
-            "repeat_penalty": options.pop("repetition_penalty", None),
-            "chat_template_kwargs": {"enable_thinking": effort(request.reasoning or "none") != "none"},
-            "parallel_tool_calls": True if request.gadgets else None,
-            "return_progress": True,
-            "grammar": grammar and for_llama_cpp(grammar, server.end_token),
-        }
+    options: dict[str, Any] = dict(request.provider_options)
+    options |= {
+        "repeat_penalty": options.pop("repetition_penalty", None),
+        "chat_template_kwargs": {"enable_thinking": effort(request.reasoning or "none") != "none"},
+        "parallel_tool_calls": True if request.gadgets else None,
+        "return_progress": True,
+        "grammar": grammar and for_llama_cpp(grammar, server.end_token),
+    }
     return server.stream(replace(request, reasoning=None, provider_options=options), fixed)

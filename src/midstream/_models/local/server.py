@@ -32,14 +32,13 @@ _MOST_KEPT_BY_A_PROCESS = 8  # a program whose prompts never repeat must not wri
 
 @dataclass
 class Server:
-    """As its worker reports it. All that has a default is llama.cpp's alone."""
+    """As its worker reports it."""
 
     url: str
     key: str = field(repr=False)
-    is_llama_cpp: bool = False
-    writes_calls: bool = False
-    end_token: int | None = None
-    kept: str = ""  # how the path of each kept prompt begins
+    writes_calls: bool
+    end_token: int | None
+    kept: str  # how the path of each kept prompt begins, or empty if none can be kept
     _starts: set[str] = field(default_factory=set)
 
     async def stream(self, request: Request, fixed: int) -> AsyncGenerator[Sequence[Delta], None]:

@@ -1,4 +1,4 @@
-"""From a model's name to the files that an engine loads: found, downloaded or converted."""
+"""From a model's name to the GGUF file that llama.cpp loads: found, downloaded or converted."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from midstream._models.local.files import DEFAULT_MODEL, cache_folder, fingerpri
 Report: TypeAlias = Callable[[str, int, int], None]  # a stage, how much of it is done, and its total
 
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.")
-_SETTINGS = ("config.json", "tokenizer.json", "tokenizer_config.json")
+_FOLDER = ("config.json", "tokenizer.json", "tokenizer_config.json", "model*.safetensors")
 _USUAL_QUANTS = ("Q4_K_M", "Q4_0", "Q8_0")
 
 
 def locate(name: str, report: Report) -> Path:
-    """A GGUF file or, for safetensors that cannot be converted, their folder. No name is the default."""
+    """The model's GGUF file. An empty name means the default model."""
     path = Path(name)
     if not path.is_absolute():
         sources = [name] if name else [f"{DEFAULT_MODEL}-GGUF", DEFAULT_MODEL]
@@ -29,7 +29,9 @@ def locate(name: str, report: Report) -> Path:
         if path.suffix.lower() != ".gguf":
             raise UsageError(f"{path} is not a .gguf file. For safetensors weights, name their folder.")
         return path
-    if missing := [pattern for pattern in (*_SETTINGS, "*.safetensors") if not any(path.glob(pattern))]:
+    if (path / "config.json").exists():
+        _require_convertible(path / "config.json", name or DEFAULT_MODEL)
+    if missing := [pattern for pattern in _FOLDER if not any(path.glob(pattern))]:
         raise UsageError(
             f"The folder {path} holds no model: it has no {' and no '.join(missing)}. "
             "Name a model's folder in the Hugging Face layout, or a GGUF file itself."
@@ -40,11 +42,11 @@ def locate(name: str, report: Report) -> Path:
 def _chosen(source: str, files: Collection[str]) -> list[str]:
     """Which of a repository's files make the model, with the one that names it first."""
     repository, _, quant = source.partition(":")
-    plain = [file for file in files if "/" not in file and not file.startswith("consolidated")]
-    if not quant and (weights := [file for file in plain if file.endswith(".safetensors")]):
-        return sorted(weights) + [file for file in plain if file.endswith((".json", ".jinja"))]
-    # An mmproj file is a model's eyes, and no model.
+    # Skip mmproj files, which are vision projectors.
     ggufs = sorted(file for file in files if file.lower().endswith(".gguf") and "mmproj" not in file.lower())
+    plain = [file for file in files if "/" not in file and not file.startswith("consolidated")]
+    if not (quant or ggufs) and (weights := [file for file in plain if file.endswith(".safetensors")]):
+        return sorted(weights) + [file for file in plain if file.endswith((".json", ".jinja"))]
     models = sorted({_SHARD.sub(".", file) for file in ggufs}, key=lambda model: (len(model), model))
     for wanted in [quant] if quant else _USUAL_QUANTS:
         ending = re.compile(rf"(^|[-_./]){re.escape(wanted)}(\.gguf)?$", re.IGNORECASE)
@@ -92,6 +94,8 @@ def _download(sources: list[str], report: Report) -> Path:
     try:
         report(stage, 0, 0)
         files = _chosen(source, [file.rfilename for file in HfApi().model_info(repository).siblings or ()])
+        if "config.json" in files:  # refuse before the weights are downloaded
+            _require_convertible(Path(hf_hub_download(repository, "config.json")), repository)
         planned = [hf_hub_download(repository, file, dry_run=True) for file in files]
         others = []  # it is served, so a failure from here on is no reason to fetch a larger one
         total = sum(file.file_size or 0 for file in planned if file.will_download)
@@ -117,13 +121,21 @@ def _download(sources: list[str], report: Report) -> Path:
         ) from None
 
 
+def _require_convertible(config_file: Path, name: str) -> None:
+    from midstream._models.local.convert import is_convertible
+
+    if not is_convertible(config_file):
+        raise UsageError(
+            f"{name} has safetensors weights, and only SmolLM2's and SmolLM3's can be converted. Name a GGUF "
+            "build of the model instead, as in 'local:OWNER/NAME-GGUF' or 'local:./model.gguf'."
+        )
+
+
 def _converted(folder: Path, label: str, report: Report) -> Path:
     from filelock import FileLock
 
-    from midstream._models.local.convert import convert, is_convertible
+    from midstream._models.local.convert import convert
 
-    if not is_convertible(folder):
-        return folder
     files = sorted(file for kind in ("safetensors", "json", "jinja") for file in folder.glob(f"*.{kind}"))
     place, stage = fingerprint(str(folder)), f"Converting {label}"
     path = cache_folder("models") / f"{place}-{fingerprint('', *files)}.gguf"

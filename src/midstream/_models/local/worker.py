@@ -39,12 +39,7 @@ def main(name: str) -> None:
         path = locate(name, lambda *progress: report("progress", *progress))
         report("progress", f"Loading {Path(label).name}", 0, 0)
         report("file", str(path))
-        if path.is_dir():
-            from midstream._models.local.mistral import serve
-
-            serve(path, key, lambda url: report("ready", url, key), lambda: report("spent"))
-        else:
-            _serve(path, key)
+        _serve(path, key)
     except BaseException as error:  # a panic in Rust is no Exception
         if not isinstance(error, MidstreamError):
             error = ModelError(f"Could not load {label}: {str(error).strip() or type(error).__name__}")
@@ -80,7 +75,7 @@ def _serve(path: Path, key: str) -> None:
     server = xllamacpp.Server(params)
     for ending in (signal.SIGINT, signal.SIGTERM):  # llama.cpp would close its port, and leave us running
         signal.signal(ending, signal.SIG_DFL)
-    report("ready", server.listening_address, key, True, header.writes_calls, header.end_token, kept)
+    report("ready", server.listening_address, key, header.writes_calls, header.end_token, kept)
     threading.Event().wait()
 
 
