@@ -1,14 +1,26 @@
 """Which reply is the answer, and checks on it."""
 
 import asyncio
+import json
 import tracemalloc
+from dataclasses import dataclass
 from typing import Annotated
 
 import pytest
 from pydantic import BaseModel, Field, field_validator
+from pydantic_core import to_json
 from support.runs import Probe, assert_continuable, call, events_of, scripted, shown_text, told
+from typing_extensions import TypedDict
 
-from midstream import GadgetContext, InvalidOutput, Midstream, ThinkingDelta, UsageError, collect_text
+from midstream import (
+    GadgetContext,
+    InvalidOutput,
+    Midstream,
+    StreamInterrupted,
+    ThinkingDelta,
+    UsageError,
+    collect_text,
+)
 from midstream.testing import ScriptedModel
 
 NO, YES = '{"approved": false}', '{"approved": true, "why": "it is only an example"}'
@@ -229,3 +241,92 @@ async def test_a_list_cannot_be_forgotten_where_all_of_it_is_needed():
     for output, options in [(Row, {}), (set[int], {}), (list[int], {"check": polite})]:
         with pytest.raises(UsageError, match="keep_elements"):
             await scripted(**options).stream_object("Go", structured_output=output, keep_elements=False)
+
+
+class Address(BaseModel):
+    town: str | None = None
+
+
+class Card(BaseModel):
+    title: str | None = None
+    phone_numbers: list[str] = []
+    address: Address | None = None
+
+
+@dataclass
+class Note:
+    title: str = ""
+
+
+class Sparse(TypedDict, total=False):
+    title: str
+
+
+CARD = {"title": "Dr"}
+LOOSE = {"type": "object", "properties": {"title": {"type": "string"}}}
+
+
+@pytest.mark.parametrize(
+    ("output", "wrong", "words"),
+    [
+        (Card, {"type": "object", "properties": CARD}, "wrapped in 'properties'"),
+        (Card, {"title": "Card", "properties": {"phone_numbers": ["1"]}}, "wrapped in 'properties'"),
+        (Card, {"cards": [CARD]}, "none of the keys 'cards' is a field"),
+        (Card, {"error": "There is no card."}, "directly in the fields 'title', 'phone_numbers', 'address'"),
+        (Card, {**CARD, "phoneNumbers": ["1"]}, "'phoneNumbers' is not a field"),
+        (Card, {**CARD, "address": {"city": "Oslo"}}, "address: none of the keys 'city'"),
+        (Card | Note | None, {"result": CARD}, "wrapped in 'result'"),
+        (Note, {"Title": "Dr"}, "none of the keys 'Title'"),
+        (Sparse, {"Sparse": CARD}, "wrapped in 'Sparse'"),
+        (LOOSE, {"answer": CARD}, "wrapped in 'answer'"),
+    ],
+)
+@pytest.mark.parametrize("in_a_list", [False, True])
+async def test_values_in_the_wrong_place_are_sent_back(output, wrong, words, in_a_list):
+    right = CARD
+    if in_a_list:
+        output = {"type": "array", "items": output} if isinstance(output, dict) else list[output]
+        wrong, right = [CARD, wrong], [CARD]
+    agent = scripted(json.dumps(wrong), json.dumps(right))
+    result = await agent.run("Go", output=output)
+    assert to_json(result.object).count(b'"Dr"') == 1
+    assert words in told(agent)
+
+
+async def test_a_wrapped_item_is_never_streamed_as_defaults():
+    agent = scripted(json.dumps([CARD, {"card": CARD}]), json.dumps([CARD]))
+    stream, items = await agent.stream_object(messages=["Go"], structured_output=list[Card]), []
+    with pytest.raises(StreamInterrupted):
+        async for item in stream.element_stream:
+            items.append(item)
+    assert items == await stream.object == [Card(**CARD)]
+
+
+async def test_an_echo_of_the_schema_is_no_rival_to_an_answer_with_optional_fields():
+    agent = scripted(f"{json.dumps(LOOSE)}\n{json.dumps(CARD)}")
+    assert (await agent.run("Go", output=Card)).object == Card(**CARD)
+
+
+class ByName(BaseModel, validate_by_name=True):
+    job_title: str = Field("", alias="role")
+
+
+class Open(BaseModel, extra="allow"):
+    title: str = ""
+
+
+@pytest.mark.parametrize(
+    ("output", "answer"),
+    [
+        (Card, {}),
+        (Card, {**CARD, "remark": "Kind."}),
+        (ByName, {"job_title": "Dr"}),
+        (Open, {"colour": "red"}),
+        (dict[str, Card], {"properties": CARD}),
+        (Card | dict[str, int], {"count": 1}),
+        ({**LOOSE, "additionalProperties": {"type": "integer"}}, {"count": 1}),
+        ({"properties": {"inner": LOOSE}}, {"inner": {"count": 1}}),
+    ],
+)
+async def test_other_keys_stand_where_nothing_is_lost_to_a_default(output, answer):
+    assert len((await scripted(json.dumps(answer)).run("Go", output=output)).steps) == 1

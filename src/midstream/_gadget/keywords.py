@@ -116,6 +116,14 @@ def _unique_items(validator: Any, wanted: bool, value: Any, schema: Json) -> Err
         yield ValidationError(f"{value!r} has non-unique elements")
 
 
+def _any_of(validator: Any, branches: list[Any], value: Any, schema: Json) -> Errors:
+    """For "this or null", say what is wrong with the value, and not only that no branch fits."""
+    if branches[1:] != [{"type": "null"}]:
+        yield from _STOCK["anyOf"](validator, branches, value, schema)
+    elif value is not None:
+        yield from validator.descend(value, branches[0])
+
+
 def _reference(validator: Any, reference: str, value: Any, schema: Json) -> Errors:
     """Each value meets each definition once. Otherwise a tree of unions takes exponential time."""
     root, _, known = _check.get()
@@ -143,6 +151,7 @@ _OURS: dict[str, Any] = {
     "unevaluatedProperties": _unevaluated_properties,
     "multipleOf": _multiple_of,
     "uniqueItems": _unique_items,
+    "anyOf": _any_of,
     "$ref": _reference,
 }
 _Validator: Any = validators.create(

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import date
 from functools import cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -19,6 +20,7 @@ from pydantic_core import ValidationError, from_json
 from midstream._core.errors import UsageError
 from midstream._core.limits import MAX_NESTING
 from midstream._gadget.scopes import callers_names
+from midstream._parsing.openapi import as_request
 from midstream._parsing.schemas import normalized, rewritten, rooted, sendable
 
 if TYPE_CHECKING:
@@ -65,37 +67,52 @@ class TypeValidator:
         except (PydanticUserError, PydanticUndefinedAnnotation) as error:
             raise TypeError(error.message.split(". ")[0].rstrip(".")) from error
 
+    def reads_every_key(self, text: str) -> bool:
+        """Through an alias or a validator, a type can read keys that its schema does not name."""
+        try:
+            self._adapter.validate_json(text, extra="forbid")
+        except ValidationError:
+            return False
+        return True
+
     def validate(self, text: str | bytes) -> Any:
         try:
             return self._adapter.validate_json(text)
         except ValidationError as error:
             problems = error.errors(include_url=False, include_input=False)
-            raise ValueError(_listed((problem["loc"], problem["msg"]) for problem in problems)) from None
+            raise ValueError(listed((problem["loc"], problem["msg"]) for problem in problems)) from None
 
 
 class SchemaValidator:
     """Raises a UsageError that names the place, for a schema that is invalid or points outside itself."""
 
-    def __init__(self, schema: dict[str, Any], what: str) -> None:
+    def __init__(self, schema: dict[str, Any], what: str, *, is_request: bool = True) -> None:
         from midstream._gadget import keywords
 
         check_schema_nesting(schema, what)
         try:
-            schema = json.loads(json.dumps(schema))
+            schema = json.loads(json.dumps(schema, default=_date_as_text))
         except (TypeError, ValueError) as error:
             raise UsageError(f"{what} is not JSON: {error}. Name types as strings, like 'string'.") from None
         try:
             self.schema = normalized(schema)
         except LookupError as error:
+            is_openapi = str(error.args[0]).startswith("#/components/")
+            fix = (
+                "give the schema your document's 'components'"
+                if is_openapi
+                else "put the definition under $defs"
+            )
             raise UsageError(
-                f"{what} has the $ref {error.args[0]!r}, which is not in it. Nothing is ever fetched: "
-                "put the definition under $defs."
+                f"{what} has the $ref {error.args[0]!r}, which is not in it. Nothing is ever fetched: {fix}."
             ) from None
         except (AttributeError, TypeError, ValueError) as error:
             raise UsageError(f"{what} is not a valid JSON Schema: {error}.") from None
         for path, message in keywords.schema_problems(self.schema):
             place = "/".join(map(str, path)) or "its root"
             raise UsageError(f"{what} is not a valid JSON Schema at {place}: {message}.")
+        if is_request:
+            self.schema = rewritten(self.schema, as_request)
         self._problems = keywords.checker(self.schema)
 
     def validate(self, text: str | bytes) -> Any:
@@ -103,7 +120,7 @@ class SchemaValidator:
         limit = time.monotonic() + _SECONDS_PER_VALUE + _SECONDS_PER_MEGABYTE * len(text) / 1e6
         cutoff = _cutoff.get(_Cutoff())
         try:
-            problems = _listed(self._problems(value, lambda: min(limit, cutoff.at) - time.monotonic()))
+            problems = listed(self._problems(value, lambda: min(limit, cutoff.at) - time.monotonic()))
         except RecursionError:
             raise ValueError("the value is nested too deeply for its schema to be checked") from None
         except TimeoutError as error:
@@ -142,7 +159,14 @@ def check_schema_nesting(schema: object, what: str) -> None:
     raise UsageError(f"{what} is nested more than {MAX_NESTING} deep. Use $ref for a recursive shape.")
 
 
-def _listed(problems: Iterable[tuple[Iterable[object], str]]) -> str:
+def _date_as_text(value: object) -> str:
+    """A YAML loader makes a date of `example: 2027-01-31`."""
+    if isinstance(value, date):
+        return value.isoformat()
+    raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
+
+
+def listed(problems: Iterable[tuple[Iterable[object], str]]) -> str:
     lines = []
     for path, message in islice(problems, _PROBLEMS_SHOWN):
         place = "/".join(map(str, path))[:200]

@@ -8,8 +8,11 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from importlib import import_module
 from typing import Any, TypeAlias
+
+from midstream._parsing.openapi import from_openapi, or_null, takes_null
 
 Json: TypeAlias = dict[str, Any]
 
@@ -83,7 +86,7 @@ def normalized(schema: Json) -> Json:
     def convert(given: Any, resolver: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        node = _modern(given, old_draft)
+        node = from_openapi(_modern(given, old_draft))
         node = {k: v for k, v in node.items() if k[:1] != "$" and k not in ("definitions", "id")}
         for keyword in sorted(given.keys() & {"$ref", "$dynamicRef", "$recursiveRef"}):
             try:
@@ -94,7 +97,12 @@ def normalized(schema: Json) -> Json:
             if old_draft:  # these ignore a rule that is beside a reference
                 node = {k: v for k, v in node.items() if k in _ANNOTATIONS}
             node = {"$ref": _DEFS + name_of(given[keyword], target), **node}
-        return with_children(sendable(node), lambda one: convert(one, resolver.in_subresource(resource(one))))
+        node = with_children(sendable(node), lambda one: convert(one, resolver.in_subresource(resource(one))))
+        return or_null(node) if takes_null(given, lambda member: resolved(member, resolver)) else node
+
+    def resolved(member: Any, resolver: Any) -> Any:
+        with suppress(Unresolvable, LookupError, TypeError):
+            return resolver.lookup(member["$ref"]).contents
 
     # Crawled now, or each look-up of an anchor would crawl it all again.
     base = resource(schema).id() or ""
@@ -221,7 +229,9 @@ def flattened(schema: Json) -> Json:
             return known[id(node)]
         known[id(node)] = properties, required = dict(node.get("properties", {})), [*node.get("required", ())]
         parts = [fields(part) for part in (referred(node, root), *node.get("allOf", ()))]
-        parts += [_either([*map(fields, node[union])]) for union in ("anyOf", "oneOf") if union in node]
+        for union in ("anyOf", "oneOf"):
+            if branches := [fields(one) for one in node.get(union, ()) if one != {"type": "null"}]:
+                parts.append(_either(branches))
         for more, needed in parts:
             properties |= {name: more[name] for name in more if properties.get(name, True) in (True, {})}
             required += [name for name in needed if name not in required]

@@ -10,14 +10,16 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property, lru_cache
 from typing import Annotated, Any, get_args, get_origin
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from midstream._core.errors import UsageError, did_you_mean
+from midstream._engine.output.misplaced import Place, has_optional_fields
 from midstream._gadget.validation import (
     SchemaValidator,
     TypeValidator,
     Validator,
     check_schema_nesting,
+    listed,
     unblocking,
 )
 from midstream._parsing.shapes import Shape
@@ -48,7 +50,8 @@ class OutputType:
         self.validator: Validator
         if isinstance(given, dict):
             check_schema_nesting(given, _WHAT)
-            self.validator = SchemaValidator(_object(given, "") if _is_shorthand(given) else given, _WHAT)
+            schema = _object(given, "") if _is_shorthand(given) else given
+            self.validator = SchemaValidator(schema, _WHAT, is_request=False)
         elif isinstance(given, str | list | None) or inspect.isroutine(given):
             raise UsageError(
                 f"The output must be a type, a JSON Schema dict or a field shorthand; got {given!r}."
@@ -60,6 +63,7 @@ class OutputType:
                 raise UsageError(f"{given!r} cannot be an output type: {error}.") from None
         self.schema = self.validator.schema
         self.types = Shape.of(self.schema).types
+        self._validate = _with_values_in_place(self.validator)
         self.instruction = (
             "Give your final answer as one JSON value, with no other text, that fits this JSON Schema:\n"
             + to_json(self.schema).decode()
@@ -68,7 +72,7 @@ class OutputType:
     async def validate(self, text: str, *, keep_elements: bool) -> Any:
         """The value in the JSON `text`. A list that is not kept is checked item by item, and is empty."""
         if keep_elements:
-            return await unblocking(self.validator.validate, text)
+            return await unblocking(self._validate, text)
         count = 0
         for count, item in enumerate(_items(text), 1):
             try:
@@ -102,12 +106,28 @@ class OutputType:
                 "element_stream needs a list as the output type. Use partial_stream for this one."
             )
         if not isinstance(self.validator, TypeValidator):
-            loose = SchemaValidator(
-                {k: v for k, v in self.schema.items() if k not in _WHOLE_LIST_RULES}, _WHAT
-            )
-            return lambda item: loose.validate(json.dumps([item]))[0]
-        validator = TypeValidator(_item_type(self._given), self.validator.names)
-        return lambda item: validator.validate(json.dumps(item))
+            loose = {k: v for k, v in self.schema.items() if k not in _WHOLE_LIST_RULES}
+            validate_list = _with_values_in_place(SchemaValidator(loose, _WHAT, is_request=False))
+            return lambda item: validate_list(json.dumps([item]))[0]
+        validate = _with_values_in_place(TypeValidator(_item_type(self._given), self.validator.names))
+        return lambda item: validate(json.dumps(item))
+
+
+def _with_values_in_place(validator: Validator) -> Callable[[str], Any]:
+    """Its `validate`, which also refuses an answer that would pass only as an object of defaults."""
+    if not has_optional_fields(validator.schema):
+        return validator.validate
+    # A JSON Schema drops no key, so what it allows inside a field stands.
+    root = Place(Shape.of(validator.schema), is_deep=isinstance(validator, TypeValidator))
+
+    def validate(text: str) -> Any:
+        value = validator.validate(text)
+        problems = listed(root.misplaced(from_json(text)))
+        if problems and not (isinstance(validator, TypeValidator) and validator.reads_every_key(text)):
+            raise ValueError(problems)
+        return value
+
+    return validate
 
 
 def output_type(given: Any) -> OutputType:
