@@ -25,6 +25,7 @@ from midstream import (
     Image,
     Midstream,
     ModelInfo,
+    Usage,
     gadget,
 )
 from midstream.integrations.otel import Tracing
@@ -163,6 +164,23 @@ async def test_each_attempt_has_a_span_and_a_failure_marks_the_run(traces):
     kinds = [span.attributes["error.type"] for span in traces.spans()]
     assert kinds == ["BadRequestError", "RateLimitError", "BadRequestError"]
     assert {span.status.status_code for span in traces.spans()} == {StatusCode.ERROR}
+    assert {span.attributes["gen_ai.response.finish_reasons"] for span in traces.spans("chat")} == {
+        ("error",)
+    }
+
+
+async def test_cached_tokens_and_the_reasoning_level_have_the_present_names(traces):
+    usage = Usage(100, 9, cached_input_tokens=10, cache_write_tokens=80, reasoning_tokens=4)
+    await Agent(ScriptedModel([["Hello.", usage]]), reasoning="low", hooks=traces.hooks()).run("Go.")
+    assert traces.spans("chat")[0].attributes["gen_ai.request.reasoning.level"] == "low"
+    for span in traces.spans():
+        assert {key: count for key, count in span.attributes.items() if ".usage." in key} == {
+            "gen_ai.usage.input_tokens": 100,
+            "gen_ai.usage.output_tokens": 9,
+            "gen_ai.usage.cache_read.input_tokens": 10,
+            "gen_ai.usage.cache_write.input_tokens": 80,
+            "gen_ai.usage.reasoning.output_tokens": 4,
+        }
 
 
 async def test_cancelling_ends_every_span_with_no_error(traces):
@@ -177,6 +195,7 @@ async def test_cancelling_ends_every_span_with_no_error(traces):
     assert traces.tree() == [("invoke_agent", ["chat scripted", "execute_tool stop"])]
     assert all(span.status.is_ok for span in traces.spans())
     assert traces.spans()[0].attributes["midstream.stop_reason"] == "cancelled"
+    assert traces.spans("chat")[0].attributes["gen_ai.response.finish_reasons"] == ("error",)
 
 
 async def run_with_secrets(hooks):

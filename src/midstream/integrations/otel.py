@@ -38,12 +38,11 @@ _Work = Run[Any] | Request | GadgetCall | HostedCall
 
 _PROVIDER_NAMES = {
     "google": "gcp.gemini",
-    "mistral": "mistral_ai",
     "azure": "azure.ai.openai",
     "bedrock": "aws.bedrock",
     "vertex": "gcp.vertex_ai",
 }
-_FINISH_REASONS = {"done": "stop", "refusal": "content_filter"}
+_FINISH_REASONS = {"done": "stop", "refusal": "content_filter", "interrupted": "error"}
 _REPLY_EVENTS = frozenset({"text", "thinking", "gadget_arguments", "object", "hosted_call"})
 
 
@@ -153,6 +152,7 @@ class Tracing(Hook):
                 "gen_ai.request.stream": True,
                 "gen_ai.request.temperature": work.temperature,
                 "gen_ai.request.max_tokens": work.max_tokens,
+                "gen_ai.request.reasoning.level": work.reasoning if isinstance(work.reasoning, str) else None,
                 "gen_ai.output.type": None if work.output_schema is None else "json",
             }
             return "chat", work.model.name, attributes
@@ -200,7 +200,7 @@ def _usage(usage: Usage) -> dict[str, int]:
         "gen_ai.usage.input_tokens": usage.input_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.cached_input_tokens,
-        "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
+        "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
         "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
     }
     return {key: count for key, count in counts.items() if count}
