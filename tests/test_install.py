@@ -4,9 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from models.hub import Hub, tiny_model
 from support.server import Call, Server
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
@@ -14,20 +16,23 @@ pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
 ROOT = Path(__file__).parents[1]
 UV = [sys.executable, "-m", "uv", "--quiet"]
 INTEGRATIONS = {"mcp": "mcp", "otel": "otel", "ag_ui": "ag-ui", "temporal": "temporal"}
-EXTRAS = ",".join(["local", "scripts", *INTEGRATIONS.values()])
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+EXTRAS = ",".join(PROJECT["optional-dependencies"])
+TEST_TOOLS = ["pytest", "pytest-asyncio", "pytest-timeout", "hypothesis", "psutil"]
+TEST_TOOLS += ["opentelemetry-sdk", "starlette", "uvicorn"]  # the manual's examples import these
 
 
 def run(*argv, cwd=None, env=(), check=True):
     done = subprocess.run(
         argv,
         cwd=cwd,
-        env={**os.environ, **dict(env)},
+        env={name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")} | dict(env),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
         check=False,
     )
-    assert not (check and done.returncode), done.stderr
+    assert not (check and done.returncode), done.stdout + done.stderr
     return done
 
 
@@ -61,6 +66,35 @@ def test_an_install_does_the_main_job(way, extras, repository, wheel, tmp_path):
         source = wheel.as_uri() if way == "wheel" else f"git+{repository.as_uri()}"
         run(*UV, "venv", "--python", sys.executable, home)
         run(*UV, "pip", "install", "--python", home, f"midstream{extras} @ {source}")
+    check_the_main_job(home, extras, tmp_path)
+
+
+def test_the_lowest_direct_versions_work(wheel, tmp_path):
+    """Each floor in pyproject.toml runs the main job, the manual's examples, file reads and a model's download."""
+    home, floors = tmp_path / "midstream", tmp_path / "floors.txt"
+    lowest = ["--resolution", "lowest-direct", "--all-extras", "--no-deps", "--python", sys.executable]
+    run(*UV, "pip", "compile", "pyproject.toml", *lowest, "--output-file", floors, cwd=ROOT)
+    run(*UV, "venv", "--python", sys.executable, home)
+    package = f"midstream[{EXTRAS}] @ {wheel.as_uri()}"
+    run(*UV, "pip", "install", "--python", home, "--constraint", floors, package, *TEST_TOOLS)
+    check_the_main_job(home, EXTRAS, tmp_path)
+
+    python = home / "bin" / "python"
+    # Old versions may warn of their own deprecations.
+    pytest_options = ["-q", "-m", "not real", "-p", "no:cacheprovider", "-o", "filterwarnings="]
+    tests = ["tests/test_docs.py::test_an_example_runs", "tests/gadgets/test_files.py"]
+    run(python, "-m", "pytest", *pytest_options, *tests, cwd=ROOT)
+
+    with Hub({"acme/tiny": tiny_model()}) as hub:
+        env = dict.fromkeys(("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME"), str(tmp_path / "cache"))
+        env |= {"HF_ENDPOINT": hub.url, "NO_PROXY": "127.0.0.1"}
+        code = (
+            "import midstream; print(midstream.Agent('local:acme/tiny', max_tokens=3).run('Hi').wait().text)"
+        )
+        assert len(run(python, "-c", code, env=env).stdout.strip()) == 3
+
+
+def check_the_main_job(home, extras, tmp_path):
     program, python = home / "bin" / "midstream", home / "bin" / "python"
     work = tmp_path / "work"
     work.mkdir()

@@ -1,4 +1,9 @@
-"""Programs keep working: the last release's manual, examples and public surface, on today's package."""
+"""Programs keep working: the last release's manual and examples, on today's package.
+
+Only what CHANGELOG.md names is left out. It names a file, or the Nth Python block of a page, like this:
+
+    No longer runs: `examples/web_agent.py`, `docs/history.md#2`.
+"""
 
 import io
 import os
@@ -9,53 +14,94 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from support.shared import missing
 
-RELEASE = "6118d34"
+RELEASE = "84f21f2"
 ROOT = Path(__file__).parents[1]
+MANUAL = "tests/test_docs.py::test_an_example_runs"
+# The release's own tests run each program: a test file of its, and a `-k` expression.
+PROGRAMS = {
+    "docs/cli.md": ("tests/cli/test_manual.py", "test_the_examples_run"),
+    "examples/chat_backend.py": ("tests/test_programs.py", "test_a_chat"),
+    "examples/coding_agent.py": ("tests/test_programs.py", "coding_agent"),
+    "examples/durable.py": ("tests/integrations/durable/test_crashes.py", "test_the_example"),
+    "examples/email_draft.py": ("tests/test_examples.py", "email_draft"),
+    "examples/extractor.py": ("tests/test_programs.py", "extractor"),
+    "examples/mcp_tools.py": ("tests/integrations/test_mcp_server.py", "test_the_example"),
+    "examples/overlap.py": ("tests/test_examples.py", "overlap"),
+    "examples/script.py": ("tests/scripts/test_pausing.py", "test_the_example"),
+    "examples/support_agent.py": ("tests/test_programs.py", "refund"),
+    "examples/traces.py": ("tests/integrations/test_otel.py", "test_the_example"),
+    "examples/weather.py": ("tests/test_examples.py", "weather"),
+    "examples/web_agent.py": ("tests/integrations/test_ag_ui.py", "example"),
+}
 
 
-def git(*words):
-    try:
-        return subprocess.run(["git", *words], cwd=ROOT, capture_output=True, check=True).stdout
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip(f"needs the git history, with {RELEASE}")
+def named_in(changelog):
+    lists = re.findall(r"No\s+longer\s+runs?:((?:[\s,]*(?:and\s+)?`[^`]+`)+)", changelog)
+    return set(re.findall(r"`([^`]+)`", "".join(lists)))
 
 
-@pytest.mark.real
-@pytest.mark.timeout(900)
-def test_its_manual_and_examples_run(tmp_path):
-    """Its own tests run them. Its source is left out, so they import the package that is installed."""
+CHANGELOG = ROOT / "CHANGELOG.md"
+LEFT_OUT = named_in(CHANGELOG.read_text(encoding="utf-8")) if CHANGELOG.exists() else set()
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    """Its source is left out, so its tests import the package that is installed."""
     parts = ["README.md", "docs", "examples", "tests", "pyproject.toml"]
-    with tarfile.open(fileobj=io.BytesIO(git("archive", RELEASE, *parts))) as archive:
-        archive.extractall(tmp_path, filter="data")
-    # One test counts the tries of a request that always gets a 429. While others get through, it has more.
-    programs = tmp_path / "tests" / "test_programs.py"
-    text = programs.read_text(encoding="utf-8")
-    programs.write_text(
-        text.replace("[attempts[n] for n in", "[min(attempts[n], 6) for n in"), encoding="utf-8"
-    )
-    tests = ["tests/test_docs.py::test_an_example_runs", "tests/test_examples.py", "tests/test_programs.py"]
+    archive = subprocess.run(["git", "archive", RELEASE, *parts], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        missing(f"needs the git history, with {RELEASE}")
+    folder = tmp_path_factory.mktemp("release")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+    # Private modules may move. The tests in this file that use them are not run.
+    tests = folder / "tests" / "cli" / "test_manual.py"
+    tests.write_text(re.sub(r"from midstream\._.*", "", tests.read_text(encoding="utf-8")), encoding="utf-8")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def blocks(release):
+    """The id of the release's test for each Python block, by the name that the changelog would give it."""
+    return {
+        f"{page.relative_to(release).as_posix()}#{number}": f"{MANUAL}[{page.stem}-{number}]"
+        for page in [release / "README.md", *release.glob("docs/*.md")]
+        for number in range(1, page.read_text(encoding="utf-8").count("\n```python\n") + 1)
+    }
+
+
+def run_tests(folder, *arguments):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-m", "not real", *tests],
-        cwd=tmp_path,
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *arguments]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_its_surface_is_still_there():
-    """Each of its lines has one today with the same name, and the same items in the same order among more."""
+def test_only_a_list_after_the_set_words_leaves_something_out():
+    changelog = (
+        "See `a.py`. No longer\nruns: `b.py`, `c.md#1` and\n  `d.md#2`. Pass `e`. No longer run: `f.py`."
+    )
+    assert named_in(changelog) == {"b.py", "c.md#1", "d.md#2", "f.py"}
 
-    def items(line):
-        return re.findall(r"[^(), ]+", line)
 
-    def holds(line, today):
-        rest = iter(items(today))
-        return items(line)[0] == items(today)[0] and all(item in rest for item in items(line))
+def test_every_example_is_run_and_the_changelog_names_only_what_the_release_had(release, blocks):
+    assert {f"examples/{path.name}" for path in release.glob("examples/*.py")} <= PROGRAMS.keys()
+    assert LEFT_OUT - blocks.keys() - PROGRAMS.keys() == set()
 
-    now = (ROOT / "tests" / "public_surface.txt").read_text(encoding="utf-8").splitlines()
-    then = git("show", f"{RELEASE}:tests/public_surface.txt").decode().splitlines()
-    assert [line for line in then if not any(holds(line, today) for today in now)] == []
+
+@pytest.mark.real
+@pytest.mark.timeout(1200)
+def test_its_manual_runs(release, blocks):
+    run_tests(release, MANUAL, *(f"--deselect={blocks[name]}" for name in LEFT_OUT & blocks.keys()))
+
+
+@pytest.mark.real
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_its_program_runs(release, name):
+    if name in LEFT_OUT:
+        pytest.skip("CHANGELOG.md gives the upgrade step")
+    file, keywords = PROGRAMS[name]
+    run_tests(release, file, "-k", keywords)

@@ -1,4 +1,4 @@
-"""The public names, signatures and flags are permanent. Run this file to record an addition."""
+"""A snapshot of public names, signatures and flags, so that a diff shows changes. Run this to renew it."""
 
 import importlib
 import inspect
