@@ -1,5 +1,6 @@
 import os
 import signal
+from collections import defaultdict
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,6 +14,21 @@ settings.load_profile("seeded")
 for name in ("SIGINT", "SIGHUP"):
     if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_IGN:
         signal.signal(getattr(signal, name), lambda *_: None)
+
+# llama.cpp's threads wait for each other at every step, which wastes the cores that other workers need.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("LLAMA_ARG_THREADS", "1")
+
+
+@pytest.hookimpl(trylast=True)  # after -m has deselected
+def pytest_collection_modifyitems(items):
+    """Start the files with the longest time limits first, so that no slow one runs alone at the end."""
+    limits = defaultdict(float)
+    for item in items:
+        if (limit := item.get_closest_marker("timeout")) and limit.args and item.get_closest_marker("real"):
+            limits[item.path] = max(limits[item.path], limit.args[0])
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        items.sort(key=lambda item: -limits[item.path])
 
 
 @pytest.fixture(autouse=True)

@@ -20,7 +20,7 @@ def examples():
             r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
         )
         for number, code in enumerate(blocks, 1):
-            marks = [pytest.mark.real, pytest.mark.timeout(900)] if '"local' in code else []
+            marks = [pytest.mark.real, pytest.mark.timeout(900)] if re.search(r'"local[":]', code) else []
             yield pytest.param(code, id=f"{page.stem}-{number}", marks=marks)
 
 
