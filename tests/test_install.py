@@ -70,7 +70,7 @@ def test_an_install_does_the_main_job(way, extras, repository, wheel, tmp_path):
 
 
 def test_the_lowest_direct_versions_work(wheel, tmp_path):
-    """Each floor in pyproject.toml runs the main job, the manual's examples, file reads and a model's download."""
+    """The floors in pyproject.toml run the main job, the manual, file reads and a download."""
     home, floors = tmp_path / "midstream", tmp_path / "floors.txt"
     lowest = ["--resolution", "lowest-direct", "--all-extras", "--no-deps", "--python", sys.executable]
     run(*UV, "pip", "compile", "pyproject.toml", *lowest, "--output-file", floors, cwd=ROOT)
