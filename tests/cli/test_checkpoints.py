@@ -161,8 +161,25 @@ async def test_what_is_not_covered_is_named_and_never_deleted(project, monkeypat
 
 
 async def test_an_ignored_file_that_a_gadget_wrote_is_covered(project):
-    project.sh("echo out > .gitignore; mkdir out; echo old > out/a; ln out/a out/hard")
+    project.sh("echo out > .gitignore; mkdir out; echo old > out/a")
     await project.round_trip(edit("out/a", "old", "new"), write("out/x/b", "b"), sh("echo more >> out/x/b"))
+
+
+async def test_a_hard_link_follows_but_a_new_one_is_not_written_through(project, tmp_path):
+    project.sh("echo 1 | tee a b; ln a ../a; echo shared > ../b")
+    await project.turn(sh("echo 2 > a; ln -f ../b b"))
+    await project.do("undo")
+    assert [project.text(name) for name in ("a", "../a", "b", "../b")] == ["1\n", "1\n", "1\n", "shared\n"]
+
+
+async def test_a_turn_that_is_stopped_during_a_command_is_covered(project):
+    turn = asyncio.create_task(project.turn(sh("touch a; exec sleep 60")))
+    while not (project.root / "a").exists():
+        await asyncio.sleep(0.01)
+    turn.cancel()
+    await asyncio.wait([turn])
+    await project.do("undo")
+    assert project.state() == {}
 
 
 async def test_a_later_edit_is_a_conflict_and_comes_back_with_redo(project):

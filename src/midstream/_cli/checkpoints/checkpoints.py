@@ -74,7 +74,7 @@ class Checkpoints:
         return await self._do("Cannot show the changes", diff)
 
     async def aclose(self) -> None:
-        """Every turn has been saved by now, so a snapshot that is still being taken is given up."""
+        """Give up a snapshot that is still being taken. A run waits for its own before it ends."""
         self._store.git.stop()
         await self._queue(lambda: None)
         self._thread.shutdown()

@@ -109,10 +109,14 @@ class Recording(Hook):
             with self._store.opened():
                 turn = self._turn = self._turn or self._begin()
                 self._store.mark(turn, watch, scan=scan, ended=ended)
+                if self._store.git.is_stopped:  # The turn stays open on disk, as after a kill.
+                    return
                 turn.save()
             if turn.failure:
                 self._fail(turn.failure)
         except OSError as error:
+            if self._store.git.is_stopped:
+                return
             cause = error.strerror or str(error)
             self._fail(cause)
             if self._turn:
@@ -128,6 +132,8 @@ class Recording(Hook):
     def _end(self) -> None:
         turn, self._turn = self._turn, None
         self._alive.close()
+        if self._store.git.is_stopped:
+            return
         with suppress(OSError), self._store.opened():
             if turn and turn.failure:
                 turn.save()

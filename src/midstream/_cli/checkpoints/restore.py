@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from midstream import UsageError
 from midstream._cli.checkpoints.entries import Change, Entry, is_folder, parent, read_entries, status_of
 from midstream._cli.checkpoints.git import Git, replace_file
 from midstream._cli.checkpoints.turns import Turn, as_json
@@ -27,7 +28,13 @@ def restore(git: Git, steps: Mapping[str, Change], turn: Turn) -> None:
         _apply(git, steps)
         turn.save()
     finally:
-        roll_back(git)
+        try:
+            roll_back(git)
+        except OSError as error:
+            raise UsageError(
+                f"Only some files were changed, and they cannot be put back yet: {error}. Nothing is lost: "
+                "mend that, and try again."
+            ) from None
 
 
 def roll_back(git: Git) -> None:

@@ -26,8 +26,10 @@ MAX_FILE_BYTES = 20_000_000
 MAX_NEW_FILES = 200_000
 MAX_NEW_BYTES = 2_000_000_000
 # Git compares times in whole seconds, and some file systems keep only every other one.
-_RECENT_SECONDS = 2
-_FILES_FOR_A_PACK = 200
+_RECENT_NS = 2 * 10**9
+_CLOCK_TICK_NS = 20 * 10**6
+# Many files go into a pack, but git's time for one grows with the square of their number.
+_FEWEST_IN_A_PACK, _MOST_IN_A_PACK = 200, 5_000
 
 
 class TooLarge(OSError):
@@ -39,15 +41,36 @@ class Snapshot:
     tree: str = ""
     usual_mode: int = 0  # of a file that is not executable
     modes: dict[str, int] = field(default_factory=dict)  # of the files with any other
+    inodes: dict[str, int] = field(default_factory=dict)  # of the files with hard links
     folders: dict[str, int] = field(default_factory=dict)  # with their modes
     uncovered: dict[str, str] = field(default_factory=dict)  # each with a stamp that changes when it does
-    recent: list[str] = field(default_factory=list)  # could change again without git seeing it
+    # Files that could change again without git seeing it, with their ctimes, or 0 if those could miss it too.
+    recent: dict[str, int] = field(default_factory=dict)
     index: str = ""
 
     def covers(self, path: str) -> bool:
         while path and path not in self.uncovered:
             path = parent(path)
         return not path
+
+    def note(self, files: dict[str, os.stat_result], stale: set[str], started: int) -> None:
+        """Keep what git does not of these files, and forget it of the stale ones."""
+        modes = {path: status.st_mode for path, status in files.items() if stat.S_ISREG(status.st_mode)}
+        counted = Counter(mode & 0o666 for mode in modes.values())
+        self.usual_mode = self.usual_mode or max(counted, key=counted.__getitem__, default=0o644)
+        self.modes = {path: mode for path, mode in self.modes.items() if path not in stale}
+        for path, mode in modes.items():
+            if mode != self.expected_mode(bool(mode & stat.S_IXUSR) and sys.platform != "win32"):
+                self.modes[path] = mode
+        self.inodes = {path: inode for path, inode in self.inodes.items() if path not in stale}
+        self.inodes |= {path: status.st_ino for path, status in files.items() if status.st_nlink > 1}
+        ctimes = {path: ctime for path, ctime in self.recent.items() if path not in stale}
+        ctimes |= {path: status.st_ctime_ns for path, status in files.items()}
+        self.recent = {
+            path: ctime if ctime % 10**7 and ctime < started - _CLOCK_TICK_NS else 0
+            for path, ctime in ctimes.items()
+            if ctime > started - _RECENT_NS
+        }
 
     def expected_mode(self, is_executable: bool) -> int:
         return stat.S_IFREG | self.usual_mode | ((self.usual_mode & 0o444) >> 2 if is_executable else 0)
@@ -57,7 +80,8 @@ class Snapshot:
             return Entry(self.folders[path]) if path in self.folders else None
         if git_mode == "120000":
             return Entry(LINK_MODE, id)
-        return Entry(self.modes.get(path) or self.expected_mode(git_mode == "100755"), id)
+        mode = self.modes.get(path) or self.expected_mode(git_mode == "100755")
+        return Entry(mode, id, self.inodes.get(path, 0))
 
 
 class Scanner:
@@ -90,35 +114,33 @@ class Scanner:
             return self._scan()
 
     def _scan(self) -> Snapshot:
-        last, started = self.latest(), time.time()
+        last, started = self.latest(), time.time_ns()
         new = replace(last, folders=self._surviving(last.folders), uncovered={})
         if last.index:
             index = self._git.folder / last.index
-            stale = {*split(self._git.run("diff-files", "-z", "--name-only", index=index)), *last.recent}
+            dirty = set(split(self._git.run("diff-files", "-z", "--name-only", index=index)))
             others = split(self._git.run("ls-files", "-zo", "--directory", index=index))
         else:
-            stale, others = set(), self._children("")
+            dirty, others = set(), self._children("")
+        stale = dirty | {path for path, ctime in last.recent.items() if self._ctime(path) != ctime}
         repositories = (path for path in last.uncovered if path.endswith("/.git"))
         files = self._walk(
             {*stale, *(p.removesuffix("/") for p in others), *repositories, ".git"}, stale, new
         )
-
-        modes = {path: status.st_mode for path, status in files.items() if stat.S_ISREG(status.st_mode)}
-        counted = Counter(mode & 0o666 for mode in modes.values())
-        new.usual_mode = last.usual_mode or max(counted, key=counted.__getitem__, default=0o644)
-        new.modes = {path: mode for path, mode in last.modes.items() if path not in stale}
-        for path, mode in modes.items():
-            if mode != new.expected_mode(bool(mode & stat.S_IXUSR) and sys.platform != "win32"):
-                new.modes[path] = mode
-        new.recent = [path for path, status in files.items() if status.st_ctime > started - _RECENT_SECONDS]
+        new.note(files, stale, started)
         if stale or files or not last.index:
-            self._store(new, stale, files)
+            self._store(new, stale - (dirty & files.keys()), files)
         if new != last:
             replace_file(self._state, json.dumps(vars(new)))
             for old in self._git.folder.glob("index-*"):
                 if old.name != new.index:
                     old.unlink(missing_ok=True)
         return new
+
+    def _ctime(self, path: str) -> int | None:
+        with suppress(OSError):
+            return os.lstat(f"{self._root}/{path}").st_ctime_ns
+        return None
 
     def _surviving(self, folders: dict[str, int]) -> dict[str, int]:
         found: dict[str, int] = {}
@@ -177,17 +199,20 @@ class Scanner:
             return str(log and log.st_size)
         return f"{status.st_size} {status.st_mtime_ns}"
 
-    def _store(self, snapshot: Snapshot, stale: set[str], files: Iterable[str]) -> None:
+    def _store(self, snapshot: Snapshot, removed: set[str], files: Iterable[str]) -> None:
         """In a copy of the index, so that after a kill the old one still matches the saved snapshot."""
         git, paths = self._git, sorted(files)
         index = git.folder / f"index-{os.urandom(6).hex()}"
         if snapshot.index:
             shutil.copy2(git.folder / snapshot.index, index)
-        if stale:  # Taking them out first makes git read them again, whatever their times say.
-            git.run("update-index", "-z", "--force-remove", "--stdin", feed=joined(stale), index=index)
-        packed = ("-c", "core.bigFileThreshold=1") if len(paths) > _FILES_FOR_A_PACK else ()
-        add = ("update-index", "-z", "--add", "--remove", "--replace", "--stdin")
-        git.run(*packed, *add, feed=joined(paths), index=index)
+        if removed:  # Git then reads those that are added back, whatever their times say.
+            git.run("update-index", "-z", "--force-remove", "--stdin", feed=joined(removed), index=index)
+        packed = ("-c", "core.bigFileThreshold=1") if len(paths) >= _FEWEST_IN_A_PACK else ()
+        add = (*packed, "update-index", "-z", "--add", "--remove", "--replace", "--stdin")
+        for start in range(0, len(paths), _MOST_IN_A_PACK):
+            git.run(*add, feed=joined(paths[start : start + _MOST_IN_A_PACK]), index=index)
+        if not index.exists():
+            git.run("read-tree", "--empty", index=index)
         snapshot.tree, snapshot.index = git.run("write-tree", index=index).decode().strip(), index.name
 
 
