@@ -31,13 +31,20 @@ def pytest_collection_modifyitems(items):
         items.sort(key=lambda item: -limits[item.path])
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(error):
+    """A crashed worker can leave tests unrun, which a second run of the failed ones would not make up for."""
+    if error:
+        pytest.exit(f"A worker crashed: {error}", pytest.ExitCode.INTERNAL_ERROR)
+
+
 @pytest.fixture(autouse=True)
 def no_provider_settings(monkeypatch, request):
     """No test may find a developer's own keys, hosts or default model. Only downloads use their proxy."""
-    endings = ("_API_KEY", "_AUTH_TOKEN", "_BASE_URL", "HF_TOKEN", "MIDSTREAM_MODEL")
-    endings += ("_ACCESS_TOKEN", "AZURE_OPENAI_ENDPOINT", "FOUNDRY_RESOURCE", "AWS_BEARER_TOKEN_BEDROCK")
+    starts = ("ANTHROPIC_", "OPENAI_", "GOOGLE_", "AZURE_", "AWS_", "OLLAMA_", "CLOUD_ML_")
+    endings = ("_API_KEY", "_AUTH_TOKEN", "_ACCESS_TOKEN", "_BASE_URL", "HF_TOKEN", "MIDSTREAM_MODEL")
     if not request.node.get_closest_marker("real"):
         endings += ("_PROXY",)
     for name in list(os.environ):
-        if name.upper().endswith(endings):
+        if name.upper().startswith(starts) or name.upper().endswith(endings):
             monkeypatch.delenv(name)
