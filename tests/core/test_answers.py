@@ -13,6 +13,7 @@ from support.runs import Probe, assert_continuable, call, events_of, scripted, s
 from typing_extensions import TypedDict
 
 from midstream import (
+    Gadget,
     GadgetContext,
     InvalidOutput,
     Midstream,
@@ -20,6 +21,7 @@ from midstream import (
     ThinkingDelta,
     UsageError,
     collect_text,
+    gadget,
 )
 from midstream.testing import ScriptedModel
 
@@ -305,6 +307,16 @@ async def test_a_wrapped_item_is_never_streamed_as_defaults():
 async def test_an_echo_of_the_schema_is_no_rival_to_an_answer_with_optional_fields():
     agent = scripted(f"{json.dumps(LOOSE)}\n{json.dumps(CARD)}")
     assert (await agent.run("Go", output=Card)).object == Card(**CARD)
+
+
+async def test_a_calls_values_in_the_wrong_place_never_reach_the_function():
+    @gadget
+    def save(card: Card) -> None: ...
+
+    replace = Gadget(name="replace", schema=Card, execute=lambda **card: None)
+    assert "card: the values are wrapped in 'data'" in (await save.invoke({"card": {"data": CARD}})).error
+    assert (await replace.invoke({"properties": CARD})).status == "error"
+    assert (await replace.invoke(CARD)).status == "ok"
 
 
 class ByName(BaseModel, validate_by_name=True):

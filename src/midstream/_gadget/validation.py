@@ -18,8 +18,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from pydantic_core import ValidationError, from_json
 
 from midstream._core.errors import UsageError
+from midstream._core.excerpts import shorten
 from midstream._core.limits import MAX_NESTING
 from midstream._gadget.scopes import callers_names
+from midstream._parsing.misplaced import root_place
 from midstream._parsing.openapi import as_request
 from midstream._parsing.schemas import normalized, rewritten, rooted, sendable
 
@@ -66,8 +68,20 @@ class TypeValidator:
             self.schema = rooted(rewritten(schema, sendable))
         except (PydanticUserError, PydanticUndefinedAnnotation) as error:
             raise TypeError(error.message.split(". ")[0].rstrip(".")) from error
+        self._root = root_place(self.schema, is_deep=True)
 
-    def reads_every_key(self, text: str) -> bool:
+    def validate(self, text: str | bytes) -> Any:
+        try:
+            value = self._adapter.validate_json(text)
+        except ValidationError as error:
+            problems = error.errors(include_url=False, include_input=False)
+            raise ValueError(_listed((problem["loc"], problem["msg"]) for problem in problems)) from None
+        misplaced = self._root and _listed(self._root.misplaced(from_json(text)))
+        if misplaced and not self._reads_every_key(text):
+            raise ValueError(misplaced)
+        return value
+
+    def _reads_every_key(self, text: str | bytes) -> bool:
         """Through an alias or a validator, a type can read keys that its schema does not name."""
         try:
             self._adapter.validate_json(text, extra="forbid")
@@ -75,18 +89,11 @@ class TypeValidator:
             return False
         return True
 
-    def validate(self, text: str | bytes) -> Any:
-        try:
-            return self._adapter.validate_json(text)
-        except ValidationError as error:
-            problems = error.errors(include_url=False, include_input=False)
-            raise ValueError(listed((problem["loc"], problem["msg"]) for problem in problems)) from None
-
 
 class SchemaValidator:
     """Raises a UsageError that names the place, for a schema that is invalid or points outside itself."""
 
-    def __init__(self, schema: dict[str, Any], what: str, *, is_request: bool = True) -> None:
+    def __init__(self, schema: dict[str, Any], what: str, *, is_answer: bool = False) -> None:
         from midstream._gadget import keywords
 
         check_schema_nesting(schema, what)
@@ -111,22 +118,26 @@ class SchemaValidator:
         for path, message in keywords.schema_problems(self.schema):
             place = "/".join(map(str, path)) or "its root"
             raise UsageError(f"{what} is not a valid JSON Schema at {place}: {message}.")
-        if is_request:
+        if not is_answer:
             self.schema = rewritten(self.schema, as_request)
         self._problems = keywords.checker(self.schema)
+        # A JSON Schema drops no key, so only an answer's outermost objects are held to more than it says.
+        self._root = root_place(self.schema, is_deep=False) if is_answer else None
 
     def validate(self, text: str | bytes) -> Any:
         value = from_json(text, allow_inf_nan=False)
         limit = time.monotonic() + _SECONDS_PER_VALUE + _SECONDS_PER_MEGABYTE * len(text) / 1e6
         cutoff = _cutoff.get(_Cutoff())
         try:
-            problems = listed(self._problems(value, lambda: min(limit, cutoff.at) - time.monotonic()))
+            problems = _listed(self._problems(value, lambda: min(limit, cutoff.at) - time.monotonic()))
         except RecursionError:
             raise ValueError("the value is nested too deeply for its schema to be checked") from None
         except TimeoutError as error:
             if cutoff.at < limit:
                 raise _Interrupted from None
             raise ValueError(f"{error}. Give a shorter or simpler value") from None
+        if self._root and not problems:
+            problems = _listed(self._root.misplaced(value))
         if problems:
             raise ValueError(problems)
         return value
@@ -166,11 +177,11 @@ def _date_as_text(value: object) -> str:
     raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
 
 
-def listed(problems: Iterable[tuple[Iterable[object], str]]) -> str:
+def _listed(problems: Iterable[tuple[Iterable[object], str]]) -> str:
     lines = []
     for path, message in islice(problems, _PROBLEMS_SHOWN):
-        place = "/".join(map(str, path))[:200]
-        brief = message if len(message) <= 300 else f"{message[:150]}...{message[-150:]}"
+        place = shorten("/".join(map(str, path)), 200)
+        brief = shorten(message, 300, keep_end=True)
         lines.append(f"{place}: {brief}" if place else brief)
     return "; ".join(lines)
 

@@ -10,16 +10,14 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property, lru_cache
 from typing import Annotated, Any, get_args, get_origin
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from midstream._core.errors import UsageError, did_you_mean
-from midstream._engine.output.misplaced import Place, has_optional_fields
 from midstream._gadget.validation import (
     SchemaValidator,
     TypeValidator,
     Validator,
     check_schema_nesting,
-    listed,
     unblocking,
 )
 from midstream._parsing.shapes import Shape
@@ -51,7 +49,7 @@ class OutputType:
         if isinstance(given, dict):
             check_schema_nesting(given, _WHAT)
             schema = _object(given, "") if _is_shorthand(given) else given
-            self.validator = SchemaValidator(schema, _WHAT, is_request=False)
+            self.validator = SchemaValidator(schema, _WHAT, is_answer=True)
         elif isinstance(given, str | list | None) or inspect.isroutine(given):
             raise UsageError(
                 f"The output must be a type, a JSON Schema dict or a field shorthand; got {given!r}."
@@ -63,7 +61,6 @@ class OutputType:
                 raise UsageError(f"{given!r} cannot be an output type: {error}.") from None
         self.schema = self.validator.schema
         self.types = Shape.of(self.schema).types
-        self._validate = _with_values_in_place(self.validator)
         self.instruction = (
             "Give your final answer as one JSON value, with no other text, that fits this JSON Schema:\n"
             + to_json(self.schema).decode()
@@ -72,7 +69,7 @@ class OutputType:
     async def validate(self, text: str, *, keep_elements: bool) -> Any:
         """The value in the JSON `text`. A list that is not kept is checked item by item, and is empty."""
         if keep_elements:
-            return await unblocking(self._validate, text)
+            return await unblocking(self.validator.validate, text)
         count = 0
         for count, item in enumerate(_items(text), 1):
             try:
@@ -107,27 +104,10 @@ class OutputType:
             )
         if not isinstance(self.validator, TypeValidator):
             loose = {k: v for k, v in self.schema.items() if k not in _WHOLE_LIST_RULES}
-            validate_list = _with_values_in_place(SchemaValidator(loose, _WHAT, is_request=False))
+            validate_list = SchemaValidator(loose, _WHAT, is_answer=True).validate
             return lambda item: validate_list(json.dumps([item]))[0]
-        validate = _with_values_in_place(TypeValidator(_item_type(self._given), self.validator.names))
+        validate = TypeValidator(_item_type(self._given), self.validator.names).validate
         return lambda item: validate(json.dumps(item))
-
-
-def _with_values_in_place(validator: Validator) -> Callable[[str], Any]:
-    """Its `validate`, which also refuses an answer that would pass only as an object of defaults."""
-    if not has_optional_fields(validator.schema):
-        return validator.validate
-    # A JSON Schema drops no key, so what it allows inside a field stands.
-    root = Place(Shape.of(validator.schema), is_deep=isinstance(validator, TypeValidator))
-
-    def validate(text: str) -> Any:
-        value = validator.validate(text)
-        problems = listed(root.misplaced(from_json(text)))
-        if problems and not (isinstance(validator, TypeValidator) and validator.reads_every_key(text)):
-            raise ValueError(problems)
-        return value
-
-    return validate
 
 
 def output_type(given: Any) -> OutputType:

@@ -1,4 +1,4 @@
-"""Finding values that an answer has in the wrong place, where defaults would silently stand in for them."""
+"""Finding values that a model put in the wrong place, where defaults would silently stand in for them."""
 
 from __future__ import annotations
 
@@ -13,16 +13,20 @@ from midstream._parsing.shapes import Shape
 _NAMES_SHOWN = 20
 
 
-def has_optional_fields(schema: Any) -> bool:
-    """Without any, validation itself refuses an answer whose values are in the wrong place."""
+def root_place(schema: Json, *, is_deep: bool) -> Place | None:
+    """None for a schema with no optional field, where validation itself refuses misplaced values."""
+    return Place(Shape.of(schema), is_deep=is_deep) if _has_optional_fields(schema) else None
+
+
+def _has_optional_fields(schema: Any) -> bool:
     if not isinstance(schema, dict):
         return False
-    is_optional = schema.get("properties", {}).keys() - schema.get("required", ())
-    return bool(is_optional) or any(map(has_optional_fields, children(schema)))
+    is_optional = any(name not in schema.get("required", ()) for name in schema.get("properties", ()))
+    return is_optional or any(map(_has_optional_fields, children(schema)))
 
 
 class Place:
-    """A place in an output schema. `is_deep` also looks inside an object's fields."""
+    """A place in a schema. `is_deep` also looks inside an object's fields."""
 
     def __init__(self, shape: Shape, *, is_deep: bool) -> None:
         self._shape, self._is_deep = shape, is_deep
@@ -36,7 +40,7 @@ class Place:
             entries = enumerate(value)
         elif isinstance(value, dict):
             if not value.keys() <= self._fields.keys() and (problem := self._problem(value)):
-                yield (), f"{problem}. Put the values directly in the fields {_listed(self._fields)}"
+                yield (), f"{problem}. Put the values directly in the fields {_names(self._fields)}"
                 return
             entries = value.items() if self._is_deep else ()
         for key, item in entries:
@@ -60,7 +64,7 @@ class Place:
         if any(branch.get("additionalProperties") for branch in branches):
             return None
         if len(others) == len(value):
-            return f"none of the keys {_listed(value)} is a field"
+            return f"none of the keys {_names(value)} is a field"
         spellings = set(map(_letters, absent)) if self._is_deep else ()
         return next((f"{key!r} is not a field" for key in others if _letters(key) in spellings), None)
 
@@ -87,5 +91,5 @@ def _letters(name: str) -> str:
     return re.sub(r"[-_ ]", "", name).casefold()
 
 
-def _listed(names: Json) -> str:
+def _names(names: Json) -> str:
     return ", ".join(repr(name[:80]) for name in list(names)[:_NAMES_SHOWN])
