@@ -4,7 +4,17 @@ import json
 
 import pytest
 
-from midstream import CallDelta, LimitExceeded, Markers, ModelInfo, Request, Stop, ThinkingDelta, gadget
+from midstream import (
+    CallDelta,
+    LimitExceeded,
+    Markers,
+    ModelError,
+    ModelInfo,
+    Request,
+    Stop,
+    ThinkingDelta,
+    gadget,
+)
 from midstream._protocols.items import CallClosed, Retracted
 from midstream._protocols.reader import ReplyReader
 
@@ -30,7 +40,11 @@ class Reading:
     def __init__(self, *deltas, blocks=False, stop="done", schema=None, model="m", system=""):
         markers = Markers() if blocks else None
         request = Request(
-            model=ModelInfo(model), messages=(), system=system, markers=markers, output_schema=schema
+            model=ModelInfo(model) if isinstance(model, str) else model,
+            messages=(),
+            system=system,
+            markers=markers,
+            output_schema=schema,
         )
         self.reader = ReplyReader(request, GADGETS, lambda: self.text)
         self.text = self.thinking = ""
@@ -157,6 +171,29 @@ def test_a_reasoning_models_blocks_wait_only_while_its_reasoning_is_unaccounted_
     assert Reading(block_to("a.</think>"), **options).calls == [("send", {"to": "a.</think>"})]
     for start in ThinkingDelta("Hm."), "Hm.</think>\n", "<think>Hm.</think>":
         assert Reading(start, block_to("sam"), stop=None, **options).calls == TO_SAM
+
+
+def test_an_unknown_models_blocks_wait_until_a_whole_reply_has_shown_how_it_reasons():
+    plain, reasoner = ModelInfo("m", "openai"), ModelInfo("m", "openai")
+    reply = f"I could:\n{block_to('sam')}"
+
+    def starts_early(model):
+        return Reading(*reply, blocks=True, model=model, stop=None).calls == TO_SAM
+
+    assert [starts_early(plain), starts_early(ModelInfo("anthropic/claude-5", "openrouter"))] == [False, True]
+    assert Reading(*reply, blocks=True, model=plain, stop="length").calls == []
+    assert Reading(*reply, blocks=True, model=plain).calls == TO_SAM
+    assert Reading(*reply, "No.</think>Hi", blocks=True, model=reasoner).calls == []
+    assert Reading("Hi", blocks=True, model=reasoner).text == "Hi"
+    assert [starts_early(plain), starts_early(reasoner)] == [True, False]
+
+
+def test_a_draft_that_was_let_go_fails_the_reply_and_is_the_last():
+    model, reply = ModelInfo("m", "openai"), f"{block_to('al')}Or not.\n</think>\n{block_to('sam')}"
+    with pytest.raises(ModelError, match="reasoning parser"):
+        Reading(*reply, blocks=True, model=model)
+    assert Reading(*reply, blocks=True, model=model).calls == TO_SAM
+    assert Reading(*f"{block_to('sam')}It ends with `</think>`.", blocks=True).calls == TO_SAM
 
 
 def test_tags_in_a_blocks_value_are_its_data():

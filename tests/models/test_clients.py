@@ -1,6 +1,7 @@
 """Connections, pacing and keys, through the public API."""
 
 import asyncio
+import json
 import logging
 import os
 import resource
@@ -12,9 +13,9 @@ import traceback
 import pytest
 from models.harness import KEY
 from models.scenes import agent_on
-from support.server import WIRES, ErrorEvent, Gate, HttpError, Server
+from support.server import MODELS, WIRES, ErrorEvent, Gate, HttpError, Server
 
-from midstream import AuthenticationError, OverloadedError
+from midstream import Agent, AuthenticationError, Midstream, OverloadedError
 
 
 @pytest.fixture
@@ -74,6 +75,22 @@ async def test_a_key_that_the_provider_repeats_is_in_no_event_log_error_or_histo
         shown += [vars(error), traceback.format_exception(error), error.result.history.to_json()]
     assert "Your key is [key]." in repr(shown)
     assert KEY not in repr(shown)
+
+
+@pytest.mark.parametrize("wire", WIRES)
+async def test_the_debug_log_has_each_request_as_it_was_sent_and_no_key(wire, caplog):
+    caplog.set_level(logging.DEBUG, "midstream.requests")
+    options = {"gateway": {"api_key": 'other"secret', "max_tokens": "7"}}
+    with Server(["Hi"]) as server:
+        client = Midstream(base_url=f"{server.url}?sig=hush", api_key=KEY, headers={"x-team": "hush hush"})
+        await Agent(MODELS[wire], client=client, provider_options=options).run(f"é\x9b\x1b[2J {KEY}")
+    head, _, body = caplog.records[0].getMessage().partition("\n\n")
+    request = server.requests[0]
+    assert head.startswith(f"POST {server.root}{request.path.replace('sig=hush', '...')}\n")
+    assert "x-team: [key]" in head.splitlines()
+    hidden = request.raw.replace(KEY.encode(), b"[key]").replace(b'other\\"secret', b"[key]")
+    assert (json.loads(body), body.isprintable()) == (json.loads(hidden), True)
+    assert not any(secret in caplog.text for secret in (KEY, "hush", "secret"))
 
 
 async def consume(run, events):

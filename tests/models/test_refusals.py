@@ -5,9 +5,10 @@ from models.harness import ADD, answer, attempt, connect
 from support.server import HttpError, RawReply, Server, Tokens
 from support.wires import sse
 
-from midstream import Document, Image
+from midstream import Agent, Document, History, Image, Midstream
 from midstream._core import errors
 from midstream._core.messages import prompt_message
+from midstream._models.catalog import ALIASES
 from midstream._models.failures import reported
 
 OVERFLOWS = {
@@ -116,7 +117,7 @@ async def test_a_policy_refusal_is_neither_retried_nor_blamed_on_the_key(scripte
     ("model", "words", "advice"),
     [
         (
-            "gpt4o",
+            "openai:gpt-4o",
             "The model `gpt-4o` does not exist.",
             "retired from 2027-01-14 on. Use another, such as 'gpt5'.",
         ),
@@ -175,29 +176,88 @@ async def test_one_refused_file_does_not_cost_a_model_that_reads_pdfs_all_later_
     assert [b"base64" in request.raw for request in server.requests] == [True, False, True]
 
 
+@pytest.mark.parametrize(("settings", "requests"), [({}, 1), (PICTURE, 2), (PDF, 2)])
+async def test_a_refusal_that_no_change_would_meet_is_raised(settings, requests):
+    with Server(lambda request: HttpError(400, f"Bad response_format {request.number}")) as server:
+        reply = await attempt(connect(server, "openai:m"), **settings)
+    assert (type(reply.error), len(server.requests)) == (errors.BadRequestError, requests)
+    assert str(reply.error).endswith("Bad response_format 0")
+
+
+PROSE = "The quick brown fox jumps over. " * 1_000  # 7,000 tokens
+
+
 @pytest.mark.parametrize(
-    ("settings", "words"),
+    ("model", "text", "read", "is_cut"),
     [
-        ({}, "Bad response_format"),
-        (PICTURE, "You uploaded an unsupported image."),
-        (PDF, "The file is corrupted."),
+        ("ollama:qwen3", PROSE, 6_000, True),
+        ("openai:llama3", PROSE, 6_000, True),
+        ("ollama:qwen3", PROSE, 7_000, False),
+        ("ollama:qwen3", PROSE[:19_500], 4_096, True),
+        ("ollama:qwen3", '{"a":[1,2]},' * 2_000, 5_000, True),
+        ("ollama:qwen3", " " * 50_000 + "-" * 9_000, 600, False),
+        ("anthropic", PROSE, 4_096, False),
+    ],
+    ids=range(7),
+)
+async def test_a_prompt_that_was_cut_in_silence_is_an_overflow(model, text, read, is_cut):
+    with Server([["Hi", Tokens(read)]]) as server:
+        reply = await attempt(connect(server, model), messages=(prompt_message(text),))
+    assert (isinstance(reply.error, errors.ContextTooLongError), reply.stop is None) == (is_cut, is_cut)
+    assert reply.usage.input_tokens == read
+
+
+async def test_a_history_that_was_cut_in_silence_is_compacted_and_a_lone_prompt_is_an_error():
+    def ollama(request):
+        tokens = len(request.text) // 4
+        return ["Whole." if tokens <= 4_096 else "Cut.", Tokens(min(tokens, 4_096))]
+
+    turns = [{"role": role, "content": PROSE[:4_000]} for role in ("user", "assistant")] * 4
+    with Server(ollama) as server:
+        agent = Agent("ollama:qwen3", client=Midstream(base_url=server.url))
+        assert (await agent.run("Go on.", history=History.from_messages(turns))).text == "Whole."
+        with pytest.raises(errors.ContextTooLongError, match="OLLAMA_CONTEXT_LENGTH"):
+            await agent.run(PROSE)
+
+
+GONE = [
+    HttpError(404, {"error": {"message": "The model has been deprecated.", "code": "model_not_found"}}),
+    HttpError(404, {"error": {"code": "DeploymentNotFound", "message": "The deployment does not exist."}}),
+    HttpError(410, "Gone"),
+    HttpError(400, {"error": {"message": "The model `m` has been decommissioned."}}),
+    HttpError(400, {"message": "The provided model identifier is invalid."}),
+    RawReply(sse({"error": {"code": "model_not_found", "message": "No."}})),
+]
+
+
+@pytest.mark.parametrize("refusal", GONE)
+@pytest.mark.parametrize(("model", "fallbacks"), [("openai-chat:gpt-4", ["gpt5"]), (" GPT4o", [])])
+async def test_a_retired_model_falls_back_and_says_so(model, fallbacks, refusal, caplog, monkeypatch):
+    monkeypatch.setitem(ALIASES, "gpt4o", "openai:gpt-4o")
+    with Server(lambda request: refusal if "gpt-4" in request.body["model"] else "Hi") as server:
+        run = Agent(model, fallbacks=fallbacks, client=Midstream(base_url=server.url)).run("Hello")
+        (retry,) = [event async for event in run if event.type == "retry"]
+    assert (run.result.text, retry.model) == ("Hi", server.requests[-1].body["model"])
+    assert f"to {retry.model} after" in caplog.text
+
+
+async def test_an_alias_keeps_its_model_through_any_other_failure(monkeypatch):
+    monkeypatch.setitem(ALIASES, "gpt4o", "openai:gpt-4o")
+    with Server([HttpError(503)]) as server, pytest.raises(errors.OverloadedError):
+        await Agent("gpt4o", client=Midstream(base_url=server.url, max_retries=0)).run("Hello")
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("refusal", "kind"),
+    [
+        (HttpError(402, headers={"Retry-After": "0"}), errors.RateLimitError),
+        (
+            RawReply(sse({"error": {"code": 402, "metadata": {"reason": "in_flight_budget_exhausted"}}})),
+            errors.RateLimitError,
+        ),
+        (HttpError(402), errors.QuotaError),
     ],
 )
-async def test_a_refusal_that_no_change_would_meet_is_raised_at_once(settings, words):
-    with Server(lambda request: HttpError(400, {"error": {"message": words}})) as server:
-        reply = await attempt(connect(server, "openai:m"), **settings)
-    assert (type(reply.error), len(server.requests)) == (errors.BadRequestError, 1)
-
-
-@pytest.mark.parametrize("wire", ["ollama:qwen3", "responses", "anthropic", "gemini"])
-@pytest.mark.parametrize(("read", "warnings"), [(4_096, 1), (6_500, 0)])
-async def test_a_prompt_that_was_cut_in_silence_gets_one_warning(wire, read, warnings, caplog):
-    messages = (
-        prompt_message("The quick brown fox jumps over. " * 1_000),
-        prompt_message([Image("data:image/png;base64," + "A" * 99_000)]),
-    )
-    with Server(lambda request: ["Hi", Tokens(read)]) as server:
-        model = connect(server, wire)
-        for _ in range(2):
-            await attempt(model, messages=messages)
-    assert caplog.text.count("seems to have cut") == warnings
+async def test_a_402_is_retried_only_if_it_is_temporary(refusal, kind):
+    assert type((await answer("openrouter:a/b", refusal)).error) is kind

@@ -168,7 +168,7 @@ def thinking_config(**config):
     ("model", "settings", "expected"),
     [
         ("sonnet", {"reasoning": 4000}, {"thinking": ADAPTIVE, "output_config": {"effort": "medium"}}),
-        ("sonnet", {"reasoning": "none"}, {"thinking": {"type": "between_tools"}}),
+        ("anthropic:claude-sonnet-5-5", {"reasoning": "none"}, {"thinking": {"type": "between_tools"}}),
         ("haiku", {"reasoning": "none"}, {"thinking": {"type": "disabled"}}),
         ("sonnet", {"temperature": 0.2}, {"temperature": None}),
         ("anthropic", {"temperature": 0}, {"temperature": 0}),

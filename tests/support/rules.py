@@ -19,6 +19,7 @@ CLAUDE = {
     "claude-sonnet-5-5": {"adaptive", "between_tools"},
     "claude-sonnet-5-6": {"adaptive"},
     "claude-opus-5-5": {"adaptive"},
+    "claude-opus-5-6": {"adaptive"},
 }
 GPT = {"gpt-4o": set(), "gpt-5.6-sol": {"none", *LOW_TO_MAX}, "gpt-6.3-astra": LOW_TO_MAX}
 GEMINI = {name: {"LOW", "MEDIUM", "HIGH"} for name in ("gemini-flash-latest", "gemini-pro-latest")}

@@ -48,7 +48,7 @@ class GadgetSpec:
     after: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class ModelInfo:
     """What the loop needs to know of a model.
 

@@ -11,6 +11,8 @@ from midstream._core.model import Model, ModelInfo
 from midstream._core.usage import Prices
 from midstream._engine.output.display import Retry
 from midstream._engine.plan import Profile
+from midstream._models.catalog import successor_of
+from midstream._models.failures import is_gone
 from midstream._models.families import family_of
 
 logger = logging.getLogger("midstream.run")
@@ -28,6 +30,7 @@ class Models:
     def __init__(self, profile: Profile, override: Model | None, failed: int) -> None:
         self._profile = profile
         self._override = override
+        self._successor: Choice | None = None  # asked only if the model behind the last alias is gone
         self.choices = self._find_all()
         self._own_provider = _provider(self.choices[0].model.info) if self.choices[0].is_first else None
         self._use(min(failed, len(self.choices) - 1))
@@ -45,16 +48,21 @@ class Models:
         delay = self.retries.next_delay(error)
         attempt = self.retries.used
         if delay is None:
-            another_may_help = error.retryable or isinstance(error, AuthenticationError | QuotaError)
-            if not another_may_help or self.failed + 1 == len(self.choices):
+            if not self._next_may_help(error):
                 return None
-            logger.warning(
-                "Falling back from %s after %s: %s", self.current.model.info.name, type(error).__name__, error
-            )
+            names = (choice.model.info.name for choice in self.choices[self.failed : self.failed + 2])
+            logger.warning("Falling back from %s to %s after %s: %s", *names, type(error).__name__, error)
             self._use(self.failed + 1)
             delay, attempt = 0.0, attempt + 1
         logger.info("Retrying in %.2f s after %s: %s", delay, type(error).__name__, error)
         return Retry(attempt, delay, self.current.model.info.name)
+
+    def _next_may_help(self, error: ModelError) -> bool:
+        if self.failed + 1 == len(self.choices):
+            return False
+        if self.choices[self.failed + 1] is self._successor:
+            return is_gone(error)
+        return error.retryable or isinstance(error, AuthenticationError | QuotaError) or is_gone(error)
 
     def _use(self, place: int) -> None:
         self.failed, self.current = place, self.choices[place]
@@ -73,8 +81,12 @@ class Models:
             else:
                 prices = prices or (None if place else self._profile.prices.get(None))
                 choices.append(Choice(model, prices, place == 0))
+                last = named
         if not choices:
             raise keyless[0]
+        if not self._override and (successor := successor_of(last)):
+            self._successor = self.find(successor)
+            choices.append(self._successor)
         for missing in keyless:
             logger.warning("Going on without one of the agent's models: %s", missing)
         return choices

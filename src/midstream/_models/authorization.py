@@ -12,6 +12,8 @@ Key: TypeAlias = str | Callable[[], str | Awaitable[str]]
 Headers: TypeAlias = Mapping[str, str] | Callable[[], Mapping[str, str] | Awaitable[Mapping[str, str]]]
 
 PADDING = " \t\r\n\ufeff"
+# Anything shorter is a placeholder for a server that wants no key, and may well be a word of a reply.
+SHORTEST_REAL_KEY = 12
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _PUBLIC_HEADER = re.compile(
     r"accept|connection|content-type|user-agent|http-referer|x-title|anthropic-(beta|version)"

@@ -1,5 +1,6 @@
 """From a model's name to a model: aliases, prefixes, keys and base URLs."""
 
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -14,24 +15,28 @@ from midstream._core.errors import UsageError, did_you_mean
 from midstream._core.model import Model, ModelInfo
 from midstream._core.usage import Usage
 from midstream._models.authorization import PADDING, Credentials
-from midstream._models.families import DEFAULTS, UNKNOWN, UNKNOWN_GPT, Family, family_of
+from midstream._models.families import DEFAULTS, GPT_4O_ENDS, UNKNOWN, UNKNOWN_GPT, Family, family_of
 from midstream._models.hosts import HOSTS, Host, Target, address, first_setting, refuse_diversion
 from midstream._models.keys import Keyring
 from midstream._models.prices import Charge, known_context_window
 from midstream._models.routes import Route, Routes
 from midstream._models.transport import HttpModel, Timeouts
-from midstream._models.wire import Wire
+from midstream._models.wire import Wire, log
 
 # The newest models that the price library knows: cost, `max_cost` and compaction all depend on it.
 ALIASES = {
     "haiku": "anthropic:claude-haiku-5-5",
-    "sonnet": "anthropic:claude-sonnet-5-5",
-    "opus": "anthropic:claude-opus-5-5",
+    "sonnet": "anthropic:claude-sonnet-5-6",
+    "opus": "anthropic:claude-opus-5-6",
     "gpt4o": "openai:gpt-4o",
     "gpt5": "openai:gpt-5.6-sol",
     "flash": "gemini:gemini-flash-latest",
     "pro": "gemini:gemini-pro-latest",
 }
+# What answers for an alias whose model is being shut down, at about the same price.
+SUCCESSORS = {"gpt4o": "openai:gpt-5.6-terra"}
+if time.strftime("%Y-%m-%d", time.gmtime()) >= GPT_4O_ENDS:
+    ALIASES["gpt4o"] = SUCCESSORS["gpt4o"]
 
 _PREFIXES = [*HOSTS, "openai-chat", "openai-responses", "local"]
 
@@ -94,6 +99,8 @@ class Access:
         if like and family_of(like).maker and ":" not in name and name.lower() not in ALIASES:
             name = f"{family_of(like).maker}:{name}"
         prefix, model = _split(name)
+        if name.lower() in SUCCESSORS and successor_of(name) is None:
+            _warn_of_successor(name.lower())
         if prefix == "local":
             from midstream._models.local import local_model
 
@@ -147,6 +154,17 @@ class Access:
                     "provider with Midstream(provider=...)."
                 )
         return default_model()
+
+
+def successor_of(name: object) -> str | None:
+    """The model to ask once the one behind this alias is gone, unless the alias already stands for it."""
+    alias = name.strip(PADDING).lower() if isinstance(name, str) else ""
+    return SUCCESSORS[alias] if alias in SUCCESSORS and SUCCESSORS[alias] != ALIASES[alias] else None
+
+
+@cache
+def _warn_of_successor(alias: str) -> None:
+    log.warning("The model behind %r has been shut down, so %s answers for it.", alias, ALIASES[alias])
 
 
 def _wires(wire: str, host: Host, family: Family, official: bool) -> tuple[str, ...]:

@@ -17,7 +17,8 @@ _CACHE = {"type": "ephemeral"}
 _STRICT_ID = re.compile(r"[A-Za-z0-9]{9}")
 _LENGTH = {"length", "model_length", "max_tokens", "max_output_tokens"}
 _REFUSAL = {"content_filter", "refusal", "safety"}
-_FAILED = {"error", "abort", "insufficient_system_resource", "network_error", "malformed_function_call"}
+_FAILED = {"error", "abort", "insufficient_system_resource", "network_error"}
+_FAILED |= {"malformed_function_call", "unexpected_tool_call", "malformed_response", "invalid_tool_call"}
 
 
 def encode(request: Request, target: Target) -> wire.Encoded:
@@ -201,15 +202,15 @@ class Decoder(decoding.OpenAIDecoder):
                 choice = choices[0]
                 if choice.get("index"):
                     continue
-                if delta := choice.get("delta"):
+                if choice.get("finish_reason") or (choice.get("error")):
+                    self._tier = event.get("service_tier") or self._tier
+                    self._finish(choice, out)
+                elif delta := choice.get("delta"):
                     text = delta.get("content")
                     if len(delta) == 1 and type(text) is str and text and not self._reasoning:
                         out.append(text)
                     else:
                         self._delta(delta, out)
-                if choice.get("finish_reason"):
-                    self._tier = event.get("service_tier") or self._tier
-                    self._finish(choice, out)
             elif event is decoding.DONE:
                 if self.stop is None:
                     self._finish({"finish_reason": ""}, out)
@@ -302,20 +303,21 @@ class Decoder(decoding.OpenAIDecoder):
                 self._fragment(call | {"index": object()}, out)
 
     def _finish(self, choice: Json, out: list[Delta]) -> None:
-        reason = str(choice["finish_reason"])
+        """The ending is read before the delta that comes with it, whose calls must not run if it is bad."""
+        reason, delta = str(choice.get("finish_reason")), choice.get("delta") or {}
         reasons = {reason.lower(), str(choice.get("native_finish_reason")).lower()}
         if choice.get("error"):
             raise reported(choice)
         if reasons & _FAILED:
             raise no_answer(f"the finish reason {reason!r}")
-        if reasons & _LENGTH:
-            self.stop = Stop("length", reason)
+        if reasons & _LENGTH or reasons & _REFUSAL or self._refused or delta.get("refusal"):
+            self.stop = Stop("length" if reasons & _LENGTH else "refusal", reason)
+            text = None if self._text_may_call(self.stop) else delta.get("content")
+            self._delta(delta | {"tool_calls": None, "content": text}, out)
             return
+        self._delta(delta, out)
         self._close_calls((choice.get("message") or {}).get("tool_calls") or [], out)
-        if self._refused or reasons & _REFUSAL:
-            self.stop = Stop("refusal", reason)
-        elif self.stop is None:
-            self.stop = Stop("done", reason)
+        self.stop = self.stop or Stop("done", reason)
 
 
 WIRE = wire.Wire("chat", lambda base, target: f"{base}/chat/completions", "authorization", encode, Decoder)

@@ -168,6 +168,7 @@ class Decoder(ABC):
         self._count = 0
         self._held = 0
         self._mark = mark
+        self._writes_blocks = bool(request.markers and request.gadgets)
 
     @abstractmethod
     def feed(self, events: Iterable[Json], out: list[Delta]) -> None:
@@ -181,6 +182,10 @@ class Decoder(ABC):
         out.append(CallDelta(self._count, arguments, name or "", id or ""))
         self._count += 1
         return self._count - 1
+
+    def _text_may_call(self, stop: Stop) -> bool:
+        """Whether text that comes with this ending could close a block that the provider has refused."""
+        return self._writes_blocks and stop.reason == "refusal"
 
     def _hold(self, size: int) -> None:
         """Count what is held back. The loop counts what it is given."""

@@ -60,6 +60,10 @@ _NO_TOOLS_WORDS = (
 _RETIRED_WORDS = (
     r"model\b.{0,80}(deprecated|retired|decommissioned|no longer (available|supported)|end of (its )?life)"
 )
+_UNKNOWN_MODEL_WORDS = (
+    r"model\b.{0,80}(not.(exist|found)|identifier is invalid)|(invalid|unknown|not a valid) model\b"
+)
+_RETRY_HEADERS = {"retry-after-ms": 0.001, "retry-after": 1.0}
 _MAX_SEARCHED_CHARACTERS = 10_000
 _ABSENT_ADVICE = " (Check the model's name and the base URL.)"
 _POLICY_ADVICE = " (The provider's content policy refused this. Change what is asked.)"
@@ -82,6 +86,10 @@ def refused(status: int, headers: Mapping[str, str], content: bytes) -> ModelErr
         payload = payload[0]
     if status >= 400:
         error = reported(payload, status)
+        if status == 402 and any(
+            name in headers for name in _RETRY_HEADERS
+        ):  # The account has credit, or soon will.
+            error = RateLimitError(error.message, status=status, request_id=error.request_id)
     elif isinstance(payload, dict) and payload.get("error"):
         error = reported(payload)
     else:
@@ -109,6 +117,8 @@ def reported(payload: Any, status: int | None = None) -> ModelError:
     usual = 400 if "image" in codes[0] else 500
     implied = stated or next((key for code in codes for key, known in _CODES.items() if code in known), usual)
     kind, advice = _kind(implied, " ".join([*codes, details.lower()]), message)
+    if implied == 402 and b"in_flight" in to_json(error.get("metadata")):
+        kind = RateLimitError  # OpenRouter has set the credit aside for requests that are still running.
     delay = re.search(r'"retryDelay":"(\d+(?:\.\d+)?)s"', details)
     return kind(
         message + advice,
@@ -120,11 +130,18 @@ def reported(payload: Any, status: int | None = None) -> ModelError:
     )
 
 
+def is_gone(error: ModelError) -> bool:
+    """Whether the model is retired, or for some other reason not to be had at this address."""
+    if type(error) is not BadRequestError:
+        return False
+    absent = error.status in (404, 410) or _ABSENT_ADVICE in error.message
+    return absent or says(f"{_RETIRED_WORDS}|{_UNKNOWN_MODEL_WORDS}", error.message)
+
+
 def retirement_advice(error: ModelError, model: str) -> str:
     """What to add to an error that says that a model is not there."""
     announced = says(_RETIRED_WORDS, error.message)
-    gone = announced or (error.status in (404, 410) and names_a_model(error))
-    return retirement(model, announced=announced) if gone and type(error) is BadRequestError else ""
+    return retirement(model, announced=announced) if is_gone(error) and names_a_model(error) else ""
 
 
 def says(pattern: str, text: str) -> bool:
@@ -159,7 +176,7 @@ def _kind(status: int, codes: str, message: str) -> tuple[type[ModelError], str]
     too_long = status <= 502 and says(_CONTEXT_WORDS, message) and not says(_OUTPUT_WORDS, message)
     if too_long or status == 413 or says(_CONTEXT_CODE, codes):
         return ContextTooLongError, ""
-    if status in (404, 405):
+    if status in (404, 405) or (status == 400 and "model_not_found" in codes):
         return BadRequestError, _ABSENT_ADVICE
     return (OverloadedError if status in (408, 409) or status >= 500 else BadRequestError), ""
 
@@ -183,7 +200,7 @@ def _page(html: str) -> str:
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+    for name, unit in _RETRY_HEADERS.items():
         try:
             delay = float(headers.get(name, "")) * unit
         except ValueError:

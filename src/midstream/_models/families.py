@@ -88,13 +88,15 @@ UNKNOWN = Family()
 UNKNOWN_GPT = _GPT._replace(efforts=None, responses=False)
 
 DEFAULTS = {"anthropic": "sonnet", "openai": "gpt5", "gemini": "flash"}
+GPT_4O_ENDS = "2027-01-14"
+# From the providers' SDKs. The first match counts, and an empty date has passed.
 _RETIREMENTS = {
-    r"claude-(3|(sonnet|opus)-4(?![-.][5-9]))": "",
-    r"claude-sonnet-4[-.]5": "2026-11-30",
+    r"claude-(3|(sonnet|opus)-4(?![-.][5-9])|sonnet-4[-.]5)": "",
     r"claude-opus-4[-.]5": "2027-01-22",
-    r"gpt-(3|4$|4-|4\.1-nano)|o[14](-|$)|o3-mini|gemini-[12]\.": "",
-    r"(gpt-5(-mini|-nano|-pro)?|o3(-pro)?)(-2025|$)": "2026-12-11",
-    r"gpt-4(o|\.1)": "2027-01-14",
+    r"gpt-(3|4$|4-|4\.1-nano|4o-2024-05|4o.*-preview)|o[134](-|$)|gemini-[12]\.|chatgpt-4o|codex-mini": "",
+    r"gpt-5(-mini|-nano|-pro)?(-2025|$)|gpt-5(\.[1-3])?-chat|gpt-5\.1-codex": "",
+    r"gpt-4(o|\.1)": GPT_4O_ENDS,
+    r"gpt-5\.1(-2025|$)|gpt-5\.4-nano": "2027-04-01",
 }
 
 

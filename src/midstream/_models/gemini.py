@@ -129,11 +129,16 @@ class Decoder(decoding.Decoder):
         for event in events:
             if (usage := event.get("usageMetadata")) and "promptTokenCount" in usage:
                 self._usage = usage
+            if event.get("error"):
+                raise reported(event)
             if candidates := event.get("candidates"):
                 candidate = candidates[0]
                 if candidate.get("index"):
                     continue
                 parts = (content := candidate.get("content")) and content.get("parts")
+                # An ending is read first, since the calls that come with a bad one must not run.
+                if stop := (reason := candidate.get("finishReason")) and _stop(reason, candidate):
+                    parts = parts if stop.reason == "done" else self._without_calls(parts or (), stop)
                 for part in parts or ():
                     if len(part) == 1 and (text := part.get("text")):
                         out.append(text)
@@ -143,10 +148,8 @@ class Decoder(decoding.Decoder):
                 if "groundingMetadata" in candidate:
                     self._grounding(candidate["groundingMetadata"] or {}, out)
                 # Code that the server is about to run is never the end.
-                if candidate.get("finishReason") and not (parts and "executableCode" in parts[-1]):
-                    self._finish(candidate["finishReason"], candidate.get("finishMessage"))
-            elif event.get("error"):
-                raise reported(event)
+                if stop and not (parts and "executableCode" in parts[-1]):
+                    self.stop = stop
             elif reason := (event.get("promptFeedback") or {}).get("blockReason"):
                 self.stop = Stop("refusal", reason)
 
@@ -187,6 +190,10 @@ class Decoder(decoding.Decoder):
         if call or (text and not part.get("thought")):
             if signature:
                 self._keep({"signs": "functionCall" if call else "text", _SIGNATURE: signature}, out)
+            if call and (call.get("willContinue") or "partialArgs" in call):
+                raise UsageError(
+                    "A call came in pieces. Leave streamFunctionCallArguments out of the options."
+                )
             if call:
                 self._open_call(call["name"], call.get("id"), to_json(call.get("args") or {}).decode(), out)
             elif text:
@@ -199,17 +206,24 @@ class Decoder(decoding.Decoder):
         if (hosted := part.get("toolCall")) and hosted.get("toolType") == "GOOGLE_SEARCH_WEB":
             self._searched((hosted.get("args") or {}).get("queries"), out)
 
-    def _finish(self, reason: str, explanation: str | None) -> None:
-        if reason == "STOP":
-            self.stop = Stop("done", reason)
-        elif reason in ("MAX_TOKENS", "CONTINUATION"):
-            self.stop = Stop("length", reason)
-        elif _REFUSAL.search(reason):
-            self.stop = Stop("refusal", reason)
-        elif reason == "MISSING_THOUGHT_SIGNATURE":
-            raise BadRequestError("A call in the history lacks its thought signature.")
-        elif reason != "FINISH_REASON_UNSPECIFIED":
-            raise no_answer(f"{reason} ({explanation})" if explanation else reason)
+    def _without_calls(self, parts: Iterable[Json], stop: Stop) -> list[Json]:
+        kinds = {"functionCall", "text"} if self._text_may_call(stop) else {"functionCall"}
+        return [part for part in parts if not kinds & part.keys()]
+
+
+def _stop(reason: str, candidate: Json) -> Stop | None:
+    if reason == "STOP":
+        return Stop("done", reason)
+    if reason in ("MAX_TOKENS", "CONTINUATION"):
+        return Stop("length", reason)
+    if _REFUSAL.search(reason):
+        return Stop("refusal", reason)
+    if reason == "MISSING_THOUGHT_SIGNATURE":
+        raise BadRequestError("A call in the history lacks its thought signature.")
+    if reason == "FINISH_REASON_UNSPECIFIED":
+        return None
+    explanation = candidate.get("finishMessage")
+    raise no_answer(f"{reason} ({explanation})" if explanation else reason)
 
 
 def _path(base: str, target: Target) -> str:

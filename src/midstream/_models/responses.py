@@ -14,6 +14,7 @@ from midstream._models.hosts import Target
 from midstream._models.schemas import Json
 
 _FEWEST_TOKENS = 16
+_UNFINISHED = ("incomplete", "failed")
 _HEADED = ("message", "function_call")
 _HEADER = ("type", "id", "phase", "namespace", "caller")
 
@@ -138,7 +139,7 @@ class Decoder(decoding.OpenAIDecoder):
         self._commentary: list[str] | None = None
         self._header: Json = {}
         self._annotations = self._followed = 0
-        self._refused = False
+        self._refused = self._has_unfinished_call = False
         self._without_parameters = {one.name for one in request.gadgets if not one.schema.get("properties")}
         self._block_start = request.markers.start if request.markers else None
 
@@ -226,8 +227,10 @@ class Decoder(decoding.OpenAIDecoder):
             if call is None or (call.ended and call.item.get("call_id") != item.get("call_id")):
                 self._begin(event, out)
                 call = self._calls[-1]
-            call.ended = item.get("status") != "incomplete"
-            self._settle(call, item.get("arguments") or call.item.get("arguments"), out)
+            call.ended = item.get("status") not in _UNFINISHED
+            if call.ended:
+                self._settle(call, item.get("arguments") or call.item.get("arguments"), out)
+            self._has_unfinished_call |= not call.ended
         elif item.get("type") == "message":
             if self._block_start and self._block_start in "".join(self._commentary or ()):
                 self._release_commentary(out, as_text=True)
@@ -246,11 +249,11 @@ class Decoder(decoding.OpenAIDecoder):
                 self._searches += action.get("type", "search") == "search"  # Opening a page is free.
                 out.append(HostedCall("web_search", action))
 
-    def _settle_all(self, output: list[Json], out: list[Delta]) -> None:
+    def _settle_all(self, items: list[Json], out: list[Delta]) -> None:
         """The response's own list of items may hold arguments, or whole calls, that no event gave."""
         by_id = {call.item.get("call_id"): call for call in self._calls}
         unique = len(by_id) == len(self._calls)
-        for place, item in enumerate(item for item in output if item.get("type") == "function_call"):
+        for place, item in enumerate(items):
             call = by_id.get(item.get("call_id")) if unique else None
             if call is None and place >= len(self._calls):
                 self._begin({"item": item}, out)
@@ -266,8 +269,11 @@ class Decoder(decoding.OpenAIDecoder):
             raise reported(response)
         if kind == "response.failed" or status in ("failed", "cancelled"):
             raise no_answer(f"the status {status!r}")
-        if status == "completed":
-            self._settle_all(response.get("output") or [], out)
+        if status == "completed" and not self._refused:
+            calls = [item for item in response.get("output") or () if item.get("type") == "function_call"]
+            if self._has_unfinished_call or any(item.get("status") in _UNFINISHED for item in calls):
+                raise no_answer("a call that is marked as incomplete")
+            self._settle_all(calls, out)
         for call in self._calls[: self._followed]:
             self._settle(call, "{}" if call.ended else None, out)
         if self._refused or ending == "content_filter":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import re
+import logging
 from collections.abc import AsyncGenerator, Sequence
 from functools import cached_property
 from time import monotonic
@@ -12,13 +12,15 @@ from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 
 from midstream._core.errors import ConnectionFailed, ModelError, StreamInterrupted, UsageError
-from midstream._core.messages import GadgetResult, Message, Text, derived
-from midstream._core.model import Delta, ModelInfo, Request
-from midstream._models.authorization import Credentials, authorization
-from midstream._models.decoding import EventReader
+from midstream._core.model import Delta, ModelInfo, Request, ThinkingDelta
+from midstream._core.usage import Bill, Usage
+from midstream._models.attachments import attached, stream_with_media
+from midstream._models.authorization import SHORTEST_REAL_KEY, Credentials, authorization
+from midstream._models.decoding import MAX_EVENT_BYTES, EventReader
 from midstream._models.failures import refused, retirement_advice
 from midstream._models.families import Family
 from midstream._models.hosts import Host, Target
+from midstream._models.redaction import harmless, log_request, request_log
 from midstream._models.routes import Route, Routes
 from midstream._models.wire import Encoded, Wire, log
 
@@ -27,12 +29,13 @@ if TYPE_CHECKING:
 
 _HEADERS = {"content-type": "application/json", "accept": "text/event-stream", "user-agent": "midstream"}
 _UNREADABLE = (ModelError, AttributeError, LookupError, TypeError, ValueError)
+_NO_THOUGHT = ThinkingDelta("")
 _MAX_ERROR_BYTES = 256_000
 _MAX_MESSAGE_CHARACTERS = 2_000
+_MAX_IGNORED_LINES = 1_000_000
 _LAST_BYTE_SECONDS = 0.25
-# Anything shorter is a placeholder for a server that wants no key, and may well be a word of a reply.
-_SHORTEST_REAL_KEY = 12
-_SMALLEST_WINDOW = 500
+# Keep-alives hold a stream open for this many idle timeouts, while a model thinks and shows nothing.
+_KEPT_ALIVE_TIMEOUTS = 6
 
 
 class Timeouts(NamedTuple):
@@ -56,12 +59,16 @@ class HttpModel:
         self._credentials = credentials
         self._timeouts = timeouts
         self._address = routes.current.base_url.netloc.rpartition("@")[2]
-        self._warned_of_cut = False
 
     def __repr__(self) -> str:
         return f"<{self._routes.current.target.host.name}:{self.info.name} at {self._address}>"
 
-    async def stream(self, request: Request) -> AsyncGenerator[list[Delta], None]:
+    def stream(self, request: Request) -> AsyncGenerator[list[Delta], None]:
+        if any(media := attached(request.messages, self._routes)):
+            return stream_with_media(self._attempt, request, media, self._routes.current.target)
+        return self._attempt(request)
+
+    async def _attempt(self, request: Request) -> AsyncGenerator[list[Delta], None]:
         limit = self._timeouts.request
         deadline = None if limit is None else asyncio.get_running_loop().time() + limit
         opened = None
@@ -74,8 +81,8 @@ class HttpModel:
             )
         response, route, (body, mark), secrets = opened
         # A secret that the conversation itself holds may be in a file that the model is writing back.
-        real = [secret.encode() for secret in secrets if len(secret) >= _SHORTEST_REAL_KEY]
-        reader, sent = EventReader([secret for secret in real if secret not in body]), len(body)
+        real = [secret.encode() for secret in secrets if len(secret) >= SHORTEST_REAL_KEY]
+        reader = EventReader([secret for secret in real if secret not in body])
         del body, opened
         decoder = route.wire.decoder(request, route.target, mark)
         content = response.content
@@ -95,6 +102,10 @@ class HttpModel:
                     decoder.feed(reader.feed(data) if data else reader.close(), deltas)
                 except _UNREADABLE as error:
                     failure = _unreadable(error)
+                if deltas and (type(deltas[0]) is str or _says_something(deltas)):
+                    watchdog.ignored_bytes = 0
+                else:
+                    failure = failure or watchdog.ignore(data)
                 if deltas:
                     yield deltas
                 if failure or decoder.over or not data:
@@ -107,8 +118,11 @@ class HttpModel:
                 deltas = decoder.remainder()
             except _UNREADABLE as error:
                 deltas, failure = [], failure or _unreadable(error)
+            if not failure and _may_cut_in_silence(route.target):
+                from midstream._models.truncation import silent_cut
+
+                failure = silent_cut(request, decoder.input_tokens)
             if decoder.stop and not failure:
-                self._warn_of_cut(request, sent, decoder.input_tokens)
                 deltas.append(decoder.stop)
                 await _await_last_byte(content)
         finally:
@@ -126,9 +140,10 @@ class HttpModel:
         headers, secrets = await authorization(self._credentials)
         encoded = _encoded(request, route)
         while True:
-            response, failure = await self._post(
-                route.url, encoded.body, {**_HEADERS, **route.wire.headers, **headers}
-            )
+            sent = {**_HEADERS, **route.wire.headers, **headers}
+            if request_log.isEnabledFor(logging.DEBUG):
+                log_request(route.url, route.base_url.query, sent, encoded.body, secrets)
+            response, failure = await self._post(route.url, encoded.body, sent)
             if failure is None:
                 assert response
                 self._routes.accepted(route, request)
@@ -155,7 +170,7 @@ class HttpModel:
         try:
             async with asyncio.timeout(self._timeouts.idle):
                 response = await post(url, body, headers, self._proxy)
-                log.debug("%r answered %d to %d bytes", self, response.status, len(body))
+                request_log.debug("%r answered %d to %d bytes", self, response.status, len(body))
                 if response.status < 300 and "html" not in response.headers.get("Content-Type", ""):
                     return response, None
                 with contextlib.closing(response):
@@ -175,19 +190,6 @@ class HttpModel:
 
         return proxy_for(self._routes.current.url) if self.info.provider != "local" else None
 
-    def _warn_of_cut(self, request: Request, sent: int, read: int) -> None:
-        """Some servers, such as Ollama, drop what does not fit their window, and say nothing."""
-        # Most requests have under five bytes for each token, and need no closer look.
-        if _SMALLEST_WINDOW <= read < sent / 5 and not self._warned_of_cut and read < _fewest_tokens(request):
-            self._warned_of_cut = True
-            log.warning(
-                "%s at %s read only %d tokens of a longer prompt, so it seems to have cut the rest. Raise "
-                "the server's window (Ollama: OLLAMA_CONTEXT_LENGTH), or set the agent's context_window.",
-                self.info.name,
-                self._address,
-                read,
-            )
-
     def _finished(
         self, error: ModelError, response: ClientResponse | None, secrets: Sequence[str]
     ) -> ModelError:
@@ -205,13 +207,7 @@ class HttpModel:
         )
 
     def _harmless(self, text: str, secrets: Sequence[str]) -> str:
-        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
-        for secret in secrets:
-            word = r"(?<!\w)%s(?!\w)" if len(secret) < _SHORTEST_REAL_KEY else "%s"
-            text = re.sub(word % re.escape(secret), "[key]", text)
-        text = re.sub(r"(?<=://)[^/@\s]+@", "", text)
-        if query := self._routes.current.base_url.query:
-            text = text.replace(query, "...")
+        text = harmless(text, secrets, self._routes.current.base_url.query)
         return text if len(text) <= _MAX_MESSAGE_CHARACTERS else text[:_MAX_MESSAGE_CHARACTERS] + "..."
 
 
@@ -220,6 +216,9 @@ class _Watchdog:
 
     def __init__(self, content: StreamReader, timeouts: Timeouts, deadline: float | None) -> None:
         self.waiting_since: float | None = None
+        self.ignored_bytes = 0  # since the reply last said something
+        self._ignored_since, self._ignored_lines = 0.0, 0
+        self._idle = timeouts.idle
         self._content = content
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.Handle | None = None
@@ -229,6 +228,24 @@ class _Watchdog:
             self._deadline = self._loop.call_at(deadline, content.set_exception, late)
         if (seconds := timeouts.idle) is not None:
             self._timer = self._loop.call_later(seconds, self._check, seconds)
+
+    def ignore(self, data: bytes) -> ModelError | None:
+        """Count a read that brought nothing of the reply. Gives the error once there are too many."""
+        if not self.ignored_bytes:
+            self._ignored_since, self._ignored_lines = monotonic(), 0
+        self.ignored_bytes += len(data)
+        self._ignored_lines += data.count(b"\n") or data.count(b"\r")
+        if self.ignored_bytes > MAX_EVENT_BYTES or self._ignored_lines > _MAX_IGNORED_LINES:
+            return ModelError(
+                f"The stream sent more than {_MAX_IGNORED_LINES:,} lines or {MAX_EVENT_BYTES:,} bytes with "
+                "nothing of a reply in them. Check the server, and any proxy before it."
+            )
+        if self._idle and monotonic() - self._ignored_since > (longest := self._idle * _KEPT_ALIVE_TIMEOUTS):
+            return StreamInterrupted(
+                f"The reply stalled: only keep-alives came for {longest:g} s, "
+                f"which is {_KEPT_ALIVE_TIMEOUTS} times idle_timeout."
+            )
+        return None
 
     def cancel(self) -> None:
         for timer in filter(None, (self._timer, self._deadline)):
@@ -254,17 +271,13 @@ def _encoded(request: Request, route: Route) -> Encoded:
         raise UsageError(f"The request is not JSON data; check provider_options. {error}") from None
 
 
-def _fewest_tokens(request: Request) -> int:
-    """A count that no tokenizer goes under for the request's text: one for each word, or eight letters."""
+def _may_cut_in_silence(target: Target) -> bool:
+    """The makers' own models refuse a prompt that is too long, and so does the embedded engine."""
+    return target.host.name == "ollama" or not (target.family.maker or target.host.name == "local")
 
-    def count(text: str) -> int:
-        words = text.split()
-        return max(len(words), sum(map(len, words)) // 8)
 
-    def of_message(message: Message) -> int:
-        return sum(count(part.text) for part in message.parts if isinstance(part, Text | GadgetResult))
-
-    return count(request.system) + sum(derived(one, "words", None, of_message) for one in request.messages)
+def _says_something(deltas: list[Delta]) -> bool:
+    return any(not isinstance(delta, Usage | Bill) and delta != _NO_THOUGHT for delta in deltas)
 
 
 def _broken_off(error: Exception, content: StreamReader) -> tuple[ModelError, bytes]:

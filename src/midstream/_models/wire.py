@@ -236,10 +236,14 @@ def _stand_in(media: Media, target: Target, form: Form) -> Text | None:
     image = isinstance(media, Image)
     if (target.family.images if image else target.family.documents) and form.carries(media, target):
         return None
+    log.warning("%s cannot take this %s here, and is told so in words.", target.model, media.type)
+    return words_for(media, "this model cannot take it")
+
+
+def words_for(media: Media, reason: str) -> Text:
     what = f"The PDF {media.name}" if isinstance(media, Document) else "An image"
     what += "" if media.url.startswith("data:") else f" at {media.url}"
-    log.warning("%s cannot take this %s here, and is told so in words.", target.model, media.type)
-    return Text(f"[{what} was attached here, but this model cannot take it, so it is left out.]")
+    return Text(f"[{what} was attached here, but {reason}, so it is left out.]")
 
 
 def bound(turns: list[Turn], start: list[bytes], target: Target, form: Form) -> ProviderData | None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from midstream._core.model import ModelInfo, Request, ThinkingDelta
+from midstream._core.model import Request, ThinkingDelta
 from midstream._parsing.block_values import read_parameters
 from midstream._parsing.json_values import JsonEnd, parse_json
 from midstream._protocols.items import CallClosed, CallOpened, CallText, Item, Retracted, Signature
@@ -24,7 +24,6 @@ _THINKING = {
 }
 # At the start of a line, or straight after a word or a sentence. Prose that names the tag sets it off.
 _LONE_CLOSER = re.compile(rf"(?<![^\w.!?\n])(?:{'|'.join(map(re.escape, _THINKING.values()))})")
-_OPENED_BY_TEMPLATE = r"deepseek-r1|qwq|thinking|qwen3\.[5-9]|minimax-m2|glm-(4\.7|5)"
 _FENCES = ("```", "~~~")
 _FIRST_OF_TAG = "<[`~◁"
 _MAY_BE_TAG = re.compile(rf"\n[{re.escape(_FIRST_OF_TAG)}]")
@@ -202,21 +201,24 @@ def prose_of(items: list[Item]) -> str:
     return "".join(item for item in items if isinstance(item, str))
 
 
-def begins_in_reasoning(model: ModelInfo) -> bool:
-    """Whether the model's template is known to put the opening tag in the prompt."""
-    return bool(re.search(_OPENED_BY_TEMPLATE, model.like or model.name, re.IGNORECASE))
+def has_closer(text: str) -> bool:
+    return any(closer in text for closer in _THINKING.values())
+
+
+def lone_closer(text: str) -> re.Match[str] | None:
+    """A tag that closes reasoning which no tag opened, unless it is only quoted."""
+    if not (found := has_closer(text) and _LONE_CLOSER.search(text)):
+        return None
+    before = text[: found.start()]
+    in_code = before.count("`") % 2 or before.count("~~~") % 2
+    in_json = before.lstrip()[:1] in ("{", "[", '"') and not before.endswith("\n")
+    return None if in_code or in_json or any(opener in before for opener in _THINKING) else found
 
 
 def retract_reasoning(said: str, items: list[Item]) -> bool:
     """If a closing tag shows with no opening one, take back the prose and drop the calls before it."""
     text = said + prose_of(items)
-    found = any(closer in text for closer in _THINKING.values()) and _LONE_CLOSER.search(text)
-    if not found:
-        return False
-    before = text[: found.start()]
-    in_code = before.count("`") % 2 or before.count("~~~") % 2
-    in_json = before.lstrip()[:1] in ("{", "[", '"') and not before.endswith("\n")
-    if in_code or in_json or any(opener in before for opener in _THINKING):
+    if not (found := lone_closer(text)):
         return False
     end, length = 0, len(said)
     for item in items:
@@ -227,7 +229,7 @@ def retract_reasoning(said: str, items: list[Item]) -> bool:
         end += 1
     items[:end] = [
         Retracted("The text so far was the model's reasoning."),
-        ThinkingDelta(before),
+        ThinkingDelta(text[: found.start()]),
         *(item for item in items[:end] if not isinstance(item, str | CallOpened | CallText | CallClosed)),
         text[found.end() : length].lstrip(),
     ]

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 from pydantic_core import to_json
 
-from midstream._core.errors import LimitExceeded, UsageError
+from midstream._core.errors import LimitExceeded, ModelError, UsageError
 from midstream._core.limits import MAX_REPLY_CHARACTERS
 from midstream._core.messages import Citation, ProviderData
 from midstream._core.model import CallDelta, Delta, HostedCall, Request, Stop, ThinkingDelta
 from midstream._core.usage import Bill, Usage
-from midstream._protocols import habits
+from midstream._protocols import drafts, habits
 from midstream._protocols.items import (
     CallClosed,
     CallOpened,
@@ -26,6 +26,11 @@ _ONLY_REASONING = "The reply had only reasoning, with no answer and no call."
 _LEAKED_CALL = (
     "The reply had a call written as text, which did not run. Put one that you only quote in backticks."
 )
+_DRAFT_RAN = (
+    "{name} wrote a call inside its reasoning, which had no opening tag, and the call may have run. Turn on "
+    "the server's reasoning parser, or use native calls."
+)
+_LONGEST_CLOSER = 16
 
 
 class ReplyReader:
@@ -53,6 +58,7 @@ class ReplyReader:
         self._characters = 0
         self._reasoned = self._called = False
         self._drafts: list[Item] = []  # all from the first block on, while it may be part of the reasoning
+        self._tail: str | None = None  # the latest prose, while a block that was let go may prove a draft
 
     def feed(self, deltas: Sequence[Delta], out: list[Item]) -> None:
         """Fill `out` with the items of one network read."""
@@ -76,6 +82,8 @@ class ReplyReader:
         if self._drafts:
             self._drafts += out
             out.clear()
+        elif self._tail is not None:
+            self._watch_for_closer(out)
         elif not self._called and (self._native.count or (self._blocks and self._blocks.call)):
             self._at_first_call(out)
 
@@ -83,7 +91,8 @@ class ReplyReader:
         """The stream has ended with a `Stop`."""
         assert self.stop
         clean = self.stop.reason in ("done", "continue")
-        out += self._drafts
+        # A reply that was cut off may not have come to the end of its reasoning.
+        out += self._drafts if clean else [item for item in self._drafts if not isinstance(item, CallClosed)]
         self._prose(self._tags.release(out), out)
         if self._blocks:
             self._blocks.finish(out, clean=clean)
@@ -93,6 +102,8 @@ class ReplyReader:
                 self._reread(said + habits.prose_of(out), out)
         if clean:
             self._native.finish(out)
+            if self._blocks:
+                drafts.learn(self.request.model, began_in_reasoning=False)
 
     def _take(self, delta: Delta, out: list[Item]) -> int:
         """Gives the size of the delta."""
@@ -131,6 +142,7 @@ class ReplyReader:
         if self._tags.saw_reasoning or not habits.retract_reasoning(self._said(), items):
             return False
         self._tags.saw_reasoning = True
+        drafts.learn(self.request.model, began_in_reasoning=True)
         return True
 
     def _at_first_call(self, out: list[Item]) -> None:
@@ -142,10 +154,26 @@ class ReplyReader:
         self._retract_reasoning(items := out[:end])
         out[:end] = items
         in_doubt = not (self._reasoned or self._tags.saw_reasoning or self._native.count)
-        if in_doubt and habits.begins_in_reasoning(self.request.model):
+        model = self.request.model
+        if in_doubt and drafts.must_wait(model, after_prose=self._has_prose(out[:first])):
             self._drafts, out[first:] = out[first:], []
         else:
             self._called = any(isinstance(item, CallOpened) for item in out)
+            if in_doubt and not drafts.cannot_draft(model):
+                self._tail = habits.prose_of(out)[-_LONGEST_CLOSER:]
+
+    def _has_prose(self, items: list[Item]) -> bool:
+        return bool((self._said() + habits.prose_of(items)).strip())
+
+    def _watch_for_closer(self, out: list[Item]) -> None:
+        """It is too late to drop the draft, but the run must not go on as if it had been meant."""
+        text = f"{self._tail}{habits.prose_of(out)}"
+        self._tail = text[-_LONGEST_CLOSER:]
+        if habits.has_closer(text):
+            self._tail = None
+            if not self._tags.saw_reasoning and habits.lone_closer(self._said() + habits.prose_of(out)):
+                drafts.learn(self.request.model, began_in_reasoning=True)
+                raise ModelError(_DRAFT_RAN.format(name=self.request.model.name))
 
     def _reread(self, text: str, out: list[Item]) -> None:
         """Look at the whole of a reply that would be the answer."""
