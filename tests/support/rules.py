@@ -55,7 +55,21 @@ def strict(script):
 
 
 def _signature(body, messages):
-    return hashlib.sha256(json.dumps([body.get("system"), body.get("tools"), messages]).encode()).hexdigest()
+    tools = [tool for tool in body.get("tools", ()) if not tool.get("defer_loading")]
+    return hashlib.sha256(json.dumps([body.get("system"), tools, messages]).encode()).hexdigest()
+
+
+def _tool_additions(request):
+    tools, added = request.body.get("tools", ()), []
+    roles = [None, *(message["role"] for message in request.turns), "assistant"]
+    for place, message in enumerate(request.turns):
+        if message["role"] == "system":
+            require(roles[place : place + 3 : 2] == ["user", "assistant"], "A system message is misplaced.")
+            require("tool-changes" in request.headers.get("anthropic-beta", ""), "Unknown kind of block.")
+            added += [block["tool"]["name"] for block in message["content"]]
+    deferred = [tool["name"] for tool in tools if tool.get("defer_loading")]
+    require(sorted(added) == sorted(deferred), "A tool is added and not declared, or never added.")
+    require(not tools or len(deferred) < len(tools), "At least one tool must not be deferred.")
 
 
 def _anthropic(request):
@@ -72,8 +86,12 @@ def _anthropic(request):
     require("container" not in body or "code_execution" in str(body.get("tools")), "No tool for `container`.")
     answered = {block.get("tool_use_id") for message in messages for block in message["content"]}
     asked, searches, found = [], set(), set()
+    _tool_additions(request)
+    roles = [message["role"] for message in messages if message["role"] != "system"]
+    require(
+        all(role == ("user", "assistant")[n % 2] for n, role in enumerate(roles)), "Roles must alternate."
+    )
     for place, message in enumerate(messages):
-        require(message["role"] == ("user", "assistant")[place % 2], "Roles must alternate.")
         blocks = message["content"]
         results = [block["tool_use_id"] for block in blocks if block["type"] == "tool_result"]
         require(results == asked, "`tool_use` ids were found without `tool_result` blocks after them.")

@@ -91,6 +91,15 @@ class Request:
     provider_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
+def joined_gadgets(request: Request) -> tuple[GadgetSpec, ...]:
+    """The gadgets that can be declared where they joined, since that result is among the messages."""
+    if not (request.gadgets and request.gadgets[-1].after):
+        return ()
+    results = {result.invocation_id for m in request.messages if m.role == "gadget" for result in m.results}
+    joined = tuple(gadget for gadget in request.gadgets if gadget.after in results)
+    return joined if len(joined) < len(request.gadgets) else ()
+
+
 @dataclass(frozen=True, slots=True)
 class ThinkingDelta:
     """A piece of reasoning, for display. What must be sent back comes apart, as `ProviderData`."""

@@ -7,7 +7,7 @@ from pydantic_core import from_json, to_json
 
 from midstream._core.media import Document, Image, split_data_url
 from midstream._core.messages import GadgetCall, GadgetResult, Part, ProviderData, Role, Text
-from midstream._core.model import CallDelta, Delta, HostedCall, Request, Stop, ThinkingDelta
+from midstream._core.model import CallDelta, Delta, GadgetSpec, HostedCall, Request, Stop, ThinkingDelta
 from midstream._core.usage import Bill, Usage
 from midstream._models import decoding, wire
 from midstream._models.failures import no_answer, reported
@@ -16,6 +16,7 @@ from midstream._models.schemas import Json, anthropic_output
 
 # The one version of the search that every cloud has, and that runs no code.
 _SEARCH = b'{"type":"web_search_20250305","name":"web_search"}'
+_TOOL_CHANGES = "mid-conversation-tool-changes-2026-07-01"
 _SMALLEST_BUDGET = 1_024
 _CACHE = {"type": "ephemeral"}
 _THINKING = ("thinking", "redacted_thinking")
@@ -36,11 +37,18 @@ def encode(request: Request, target: Target) -> wire.Encoded:
     # The first mark lets runs share the tools and the system prompt; the second follows the history.
     system = [{"type": "text", "text": request.system, "cache_control": _CACHE}]
     eager = b'{"eager_input_streaming":true,' if family.eager else b"{"
-    tools = [eager + wire.declaration(gadget, "input_schema")[1:] for gadget in wire.native_gadgets(request)]
+    joiners = wire.joiners(request, target)
+    gadgets = [gadget for gadget in wire.native_gadgets(request) if gadget not in joiners]
+    tools = [eager + wire.declaration(gadget, "input_schema")[1:] for gadget in gadgets]
     tools += [_SEARCH] if request.web_search else []
     history = wire.history(request, target, _FORM)
     _drop_loose_ends(history, target)
     start = [to_json([request.system, options.get("system"), options.get("tools")]), *tools]
+    if joiners:  # A deferred tool is no part of the prefix.
+        tools += [
+            eager + b'"defer_loading":true,' + wire.declaration(one, "input_schema")[1:] for one in joiners
+        ]
+        history = wire.with_joiners(history, joiners, _additions)
     mark = wire.bound(history, start, target, _FORM)
     settings = {
         **({"anthropic_version": "vertex-2023-10-16"} if vertex else {"model": target.model}),
@@ -55,7 +63,13 @@ def encode(request: Request, target: Target) -> wire.Encoded:
         "container": _container(request, target),
     }
     messages = wire.alternating(history, b"assistant", b"content")
-    return wire.Encoded(wire.body(settings, options, tools=tools, messages=messages), mark)
+    body = wire.body(settings, options, tools=tools, messages=messages)
+    return wire.Encoded(body, mark, _TOOL_CHANGES if joiners else "")
+
+
+def _additions(gadgets: list[GadgetSpec]) -> bytes:
+    references = ({"type": "tool_reference", "name": gadget.name} for gadget in gadgets)
+    return to_json([{"type": "tool_addition", "tool": reference} for reference in references])[1:-1]
 
 
 def _thinking(request: Request, target: Target, effort: str | None) -> Json | None:

@@ -1,7 +1,7 @@
 """A request's pictures and PDFs: fitted to the provider's limits, and left out if it refuses them."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -71,7 +71,7 @@ class _Item:
 
 
 @dataclass(eq=False, slots=True)
-class Attached:
+class _Attached:
     """The media of one message. It is kept with the message, so that no step fits a picture again."""
 
     items: list[_Item]
@@ -79,25 +79,21 @@ class Attached:
     message: Message | None = None  # with those, unless they are the originals
 
 
-def attached(messages: Sequence[Message], model: object) -> list[Attached | None]:
-    """For each message, its media as `model` knows them."""
-    return each_derived(messages, "media", model, _find)
-
-
-def _find(message: Message) -> Attached | None:
+def _find(message: Message) -> _Attached | None:
     found: list[Media] = []
     for part in message.parts:
         if isinstance(part, GadgetResult):
             found += part.attachments
         elif isinstance(part, Image | Document):
             found.append(part)
-    return Attached([_Item(media, media) for media in found], [*found]) if found else None
+    return _Attached([_Item(media, media) for media in found], [*found]) if found else None
 
 
 async def stream_with_media(
-    attempt: Attempt, request: Request, found: list[Attached | None], target: Target
+    attempt: Attempt, request: Request, model: object, target: Target
 ) -> AsyncGenerator[list[Delta], None]:
     """Ask again with words in place of more and more of the media, for as long as the request is refused."""
+    found = each_derived(request.messages, "media", model, _find)
     family, limits = target.family, limits_of(target)
     items = [item for one in found if one for item in one.items]
     # The wire has words of its own for a kind that the model cannot take.
@@ -194,7 +190,7 @@ def _note_answer(kept: set[_Item], left_out: list[_Item], refusal: ModelError | 
             item.refused = not refusal.retryable  # After a server's error, the next step tries it again.
 
 
-def _rewritten(message: Message, media: Attached | None, reasons: dict[_Item, str]) -> Message:
+def _rewritten(message: Message, media: _Attached | None, reasons: dict[_Item, str]) -> Message:
     """The message as it is sent. It stays the same object while it can, and so is not encoded again."""
     if media is None:
         return message

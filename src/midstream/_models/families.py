@@ -25,6 +25,7 @@ class Family(NamedTuple):
     eager: bool = True  # Claude can be asked to stream a call's arguments unchecked
     responses: bool = False  # on Chat Completions, it refuses tools while it reasons
     instructions: bool = True  # Responses' field of that name is inside the cached prefix
+    joins: bool = False  # a tool can be declared in mid-conversation, which keeps the cached prefix
     images: bool = True
     documents: bool = True
     early: bool = False  # Gemini before 3: no signatures, no media in results, no search beside tools
@@ -33,10 +34,13 @@ class Family(NamedTuple):
 _LOW_TO_HIGH, _LOW_TO_XHIGH, _LOW_TO_MAX = EFFORTS[2:5], EFFORTS[2:6], EFFORTS[2:]
 _NONE_TO_MAX = ("none", *_LOW_TO_MAX)
 
-_CLAUDE = Family("anthropic", _LOW_TO_MAX, reasons=True, notes=True, binds=True, temperature="never")
+_CLAUDE = Family(
+    "anthropic", _LOW_TO_MAX, reasons=True, notes=True, binds=True, temperature="never", joins=True
+)
+_CLAUDE_5 = Family("anthropic", _NONE_TO_MAX, temperature="never")
 _CLAUDE_4 = Family("anthropic", EFFORTS, "always", temperature="unless reasoning")
-_GPT = Family("openai", _LOW_TO_MAX, reasons=True, temperature="unless reasoning", responses=True)
-_GPT_5 = _GPT._replace(efforts=_LOW_TO_HIGH, responses=False)
+_GPT = Family("openai", _LOW_TO_MAX, reasons=True, temperature="unless reasoning", responses=True, joins=True)
+_GPT_5 = _GPT._replace(efforts=_LOW_TO_HIGH, responses=False, joins=False)
 _GPT_4 = Family("openai", ())
 _GEMINI = Family("gemini", _LOW_TO_HIGH, "if given", window=1_048_576)
 _GEMINI_2 = Family("gemini", EFFORTS, "always", schemas="alone", early=True)
@@ -48,7 +52,8 @@ _FAMILIES = {
     r"claude-(3|(sonnet|opus)-4(?![-.][5-9]))": _CLAUDE_4._replace(schemas="never"),
     r"claude-\w+-4[-.]5": _CLAUDE_4,
     r"claude-\w+-4[-.]6": _CLAUDE_4._replace(efforts=("none", *_LOW_TO_HIGH, "max"), budget="if given"),
-    r"claude-(sonnet|opus)-(4|5(?![-.]\d\b))": Family("anthropic", _NONE_TO_MAX, temperature="never"),
+    r"claude-opus-(4[-.]8|5(?![-.]\d\b))": _CLAUDE_5._replace(joins=True),
+    r"claude-(sonnet|opus)-(4|5(?![-.]\d\b))": _CLAUDE_5,
     r"claude-haiku-5": _CLAUDE._replace(efforts=_NONE_TO_MAX, notes=False),
     r"claude-sonnet-5[-.]5": _CLAUDE._replace(efforts=_NONE_TO_MAX, off="between_tools"),
     r"claude-": _CLAUDE,
@@ -59,9 +64,9 @@ _FAMILIES = {
     r"o[13]-mini": _GPT_5._replace(images=False, documents=False),
     r"o[134](-|$)|gpt-5(\.1)?-codex": _GPT_5,
     r"gpt-5\.\d-chat": _GPT_5._replace(efforts=("medium",)),
-    r"gpt-5-pro": _GPT._replace(efforts=("high",)),
-    r"gpt-5\.\d-pro": _GPT._replace(efforts=EFFORTS[3:6]),
-    r"gpt-5\.\d-codex": _GPT._replace(efforts=_LOW_TO_XHIGH),
+    r"gpt-5-pro": _GPT._replace(efforts=("high",), joins=False),
+    r"gpt-5\.\d-pro": _GPT._replace(efforts=EFFORTS[3:6], joins=False),
+    r"gpt-5\.\d-codex": _GPT._replace(efforts=_LOW_TO_XHIGH, joins=False),
     r"gpt-5(?!\.)": _GPT_5._replace(efforts=EFFORTS[1:5]),
     r"gpt-5\.1": _GPT_5._replace(efforts=("none", *_LOW_TO_HIGH), reasons=False),
     r"gpt-5\.[23]": _GPT_5._replace(efforts=("none", *_LOW_TO_XHIGH), reasons=False),
@@ -85,7 +90,7 @@ _FAMILIES = {
 
 UNKNOWN = Family()
 # What OpenAI's own host is taken to serve under a name that no row knows.
-UNKNOWN_GPT = _GPT._replace(efforts=None, responses=False)
+UNKNOWN_GPT = _GPT._replace(efforts=None, responses=False, joins=False)
 
 DEFAULTS = {"anthropic": "sonnet", "openai": "gpt5", "gemini": "flash"}
 GPT_4O_ENDS = "2027-01-14"

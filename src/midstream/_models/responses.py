@@ -7,7 +7,7 @@ from pydantic_core import to_json
 
 from midstream._core.media import Document, Image
 from midstream._core.messages import GadgetCall, GadgetResult, Part, ProviderData, Role, Text
-from midstream._core.model import CallDelta, Delta, HostedCall, Request, Stop, ThinkingDelta
+from midstream._core.model import CallDelta, Delta, GadgetSpec, HostedCall, Request, Stop, ThinkingDelta
 from midstream._models import decoding, wire
 from midstream._models.failures import no_answer, reported
 from midstream._models.hosts import Target
@@ -35,13 +35,22 @@ def encode(request: Request, target: Target) -> wire.Encoded:
         "text": schema and {"format": {"type": "json_schema", **schema}},
         "reasoning": effort and {"effort": effort} | ({} if effort == "none" else {"summary": "auto"}),
     }
-    functions = [wire.declaration(gadget, "parameters") for gadget in wire.native_gadgets(request)]
-    tools = [b'{"type":"function","strict":false,%b' % fields[1:] for fields in functions]
+    joiners = wire.joiners(request, target)
+    tools = [_tool(gadget) for gadget in wire.native_gadgets(request) if gadget not in joiners]
     tools += [b'{"type":"web_search"}'] if request.web_search else []
-    history = [turn.json for turn in wire.history(request, target, _FORM)]
+    turns = wire.history(request, target, _FORM)
+    history = [turn.json for turn in (wire.with_joiners(turns, joiners, _additions) if joiners else turns)]
     if request.system and not family.instructions:
         history.insert(0, to_json({"role": "developer", "content": request.system}))
     return wire.Encoded(wire.body(settings, request.provider_options, tools=tools, input=history))
+
+
+def _tool(gadget: GadgetSpec) -> bytes:
+    return b'{"type":"function","strict":false,%b' % wire.declaration(gadget, "parameters")[1:]
+
+
+def _additions(gadgets: list[GadgetSpec]) -> bytes:
+    return b'{"type":"additional_tools","role":"developer","tools":[%b]}' % b",".join(map(_tool, gadgets))
 
 
 def _items(role: Role, parts: list[Part], target: Target) -> list[Json]:

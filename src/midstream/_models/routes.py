@@ -20,6 +20,7 @@ _SCHEMA = (
     r"response.?(format|schema)|json.?(schema|object|mode)|structured.output|(text|config)\.format"
     r"|grammar|guided|constrained decoding"
 )
+_JOINING = r"tool.(addition|changes)|defer_loading|additional_tools|role.{0,20}system|beta (flag|header)"
 _TEMPERATURE = rf"temperature.{{0,60}}({_NOT}|deprecated|may only be)|{_NOT}.{{0,30}}temperature"
 _REASONING = (
     rf"not support thinking|(reasoning_effort|encrypted content)\W+is {_NOT}"
@@ -38,6 +39,7 @@ _DOCUMENT = (
 _LESSONS: dict[str, dict[str, Any]] = {
     _THINKING: {"replays": False},
     _SCHEMA: {"schemas": "never"},
+    _JOINING: {"joins": False},
     "eager_input_streaming": {"eager": False},
     rf"adaptive thinking is {_NOT}": {"notes": False, "budget": "always"},
     _TEMPERATURE: {"temperature": "never"},

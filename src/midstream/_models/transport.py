@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 
 from midstream._core.errors import ConnectionFailed, ModelError, StreamInterrupted, UsageError
+from midstream._core.excerpts import shorten
+from midstream._core.media import Media
+from midstream._core.messages import GadgetResult, Message, each_derived
 from midstream._core.model import Delta, ModelInfo, Request, ThinkingDelta
 from midstream._core.usage import Bill, Usage
-from midstream._models.attachments import attached, stream_with_media
 from midstream._models.authorization import SHORTEST_REAL_KEY, Credentials, authorization
 from midstream._models.decoding import MAX_EVENT_BYTES, EventReader
 from midstream._models.failures import refused, retirement_advice
@@ -64,8 +66,10 @@ class HttpModel:
         return f"<{self._routes.current.target.host.name}:{self.info.name} at {self._address}>"
 
     def stream(self, request: Request) -> AsyncGenerator[list[Delta], None]:
-        if any(media := attached(request.messages, self._routes)):
-            return stream_with_media(self._attempt, request, media, self._routes.current.target)
+        if any(each_derived(request.messages, "has media", None, _has_media)):
+            from midstream._models.attachments import stream_with_media
+
+            return stream_with_media(self._attempt, request, self._routes, self._routes.current.target)
         return self._attempt(request)
 
     async def _attempt(self, request: Request) -> AsyncGenerator[list[Delta], None]:
@@ -79,7 +83,7 @@ class HttpModel:
             raise self._finished(
                 ConnectionFailed(f"No answer came within {limit} s (request_timeout)."), None, ()
             )
-        response, route, (body, mark), secrets = opened
+        response, route, (body, mark, _), secrets = opened
         # A secret that the conversation itself holds may be in a file that the model is writing back.
         real = [secret.encode() for secret in secrets if len(secret) >= SHORTEST_REAL_KEY]
         reader = EventReader([secret for secret in real if secret not in body])
@@ -141,6 +145,8 @@ class HttpModel:
         encoded = _encoded(request, route)
         while True:
             sent = {**_HEADERS, **route.wire.headers, **headers}
+            if encoded.beta:
+                sent["anthropic-beta"] = ",".join(filter(None, (sent.get("anthropic-beta"), encoded.beta)))
             if request_log.isEnabledFor(logging.DEBUG):
                 log_request(route.url, route.base_url.query, sent, encoded.body, secrets)
             response, failure = await self._post(route.url, encoded.body, sent)
@@ -207,8 +213,7 @@ class HttpModel:
         )
 
     def _harmless(self, text: str, secrets: Sequence[str]) -> str:
-        text = harmless(text, secrets, self._routes.current.base_url.query)
-        return text if len(text) <= _MAX_MESSAGE_CHARACTERS else text[:_MAX_MESSAGE_CHARACTERS] + "..."
+        return shorten(harmless(text, secrets, self._routes.current.base_url.query), _MAX_MESSAGE_CHARACTERS)
 
 
 class _Watchdog:
@@ -269,6 +274,13 @@ def _encoded(request: Request, route: Route) -> Encoded:
         return route.wire.encode(request, route.target)
     except (ValueError, TypeError) as error:
         raise UsageError(f"The request is not JSON data; check provider_options. {error}") from None
+
+
+def _has_media(message: Message) -> bool:
+    for part in message.parts:
+        if isinstance(part, Media) or (isinstance(part, GadgetResult) and part.attachments):
+            return True
+    return False
 
 
 def _may_cut_in_silence(target: Target) -> bool:

@@ -6,7 +6,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from midstream._core.messages import (
     Text,
     each_derived,
 )
-from midstream._core.model import GadgetSpec, Request
+from midstream._core.model import GadgetSpec, Request, joined_gadgets
 from midstream._models.decoding import Decoder
 from midstream._models.families import EFFORTS
 from midstream._models.hosts import Target
@@ -41,6 +41,7 @@ _USUAL_ID = re.compile(r"[\w-]{1,40}", re.ASCII)
 class Encoded(NamedTuple):
     body: bytes
     mark: ProviderData | None = None  # see `bound`
+    beta: str = ""  # for the header anthropic-beta
 
 
 class Wire(NamedTuple):
@@ -195,6 +196,31 @@ def history(request: Request, target: Target, form: Form) -> list[Turn]:
     return [*chain.from_iterable(each_derived(request.messages, "wire", target, encode))]
 
 
+def joiners(request: Request, target: Target) -> tuple[GadgetSpec, ...]:
+    """The tools that this model is told of in mid-conversation, and not at its start."""
+    return joined_gadgets(request) if target.family.joins and request.markers is None else ()
+
+
+def with_joiners(
+    turns: list[Turn], gadgets: tuple[GadgetSpec, ...], announce: Callable[[list[GadgetSpec]], bytes]
+) -> list[Turn]:
+    """The turns, with each gadget announced just before the first reply that could call it."""
+    after: dict[str | None, list[GadgetSpec]] = {}
+    for gadget in gadgets:
+        after.setdefault(gadget.after, []).append(gadget)
+    made: list[Turn] = []
+    waiting: list[GadgetSpec] = []
+    for turn in (*turns, None):
+        if waiting and (turn is None or turn.role == "assistant"):
+            made.append(Turn("system", [], announce(waiting), [], None))
+            waiting = []
+        if turn:
+            made.append(turn)
+            results = (part for part in turn.parts if isinstance(part, GadgetResult))
+            waiting += (gadget for result in results for gadget in after.pop(result.invocation_id, ()))
+    return made
+
+
 def aside(parts: Iterable[Part], target: Target, topic: str) -> Json | None:
     """What a decoder noted on `topic`. Its origin is no server's, so it is never sent as a part."""
     origin = f"{target.origin}#{topic}"
@@ -274,17 +300,27 @@ def unthinking(parts: list[Part]) -> list[Part]:
     return [part for part in parts if not (isinstance(part, ProviderData) and part.data.get("type") in kinds)]
 
 
+@cache
+def _openings(assistant: bytes, field: bytes) -> dict[Role, bytes]:
+    names: dict[Role, bytes] = {
+        "user": b"user",
+        "gadget": b"user",
+        "assistant": assistant,
+        "system": b"system",
+    }
+    return {role: b']},{"role":"%b","%b":[' % (name, field) for role, name in names.items()}
+
+
 def alternating(
     turns: list[Turn], assistant: bytes, field: bytes, *, results_apart: bool = False
 ) -> list[bytes]:
     """Turns of the user and the assistant, with neighbours on one side joined."""
-    user, model = (b']},{"role":"%b","%b":[' % (role, field) for role in (b"user", assistant))
-    sides = {"assistant": 1, "gadget": 2 * results_apart}
+    openings = _openings(assistant, field)
     pieces: list[bytes] = []
     last = None
     for role, _, json, _, _ in turns:
         if json:
-            side = sides.get(role, 0)
-            pieces += b"," if side == last else model if side == 1 else user, json
+            side = "user" if role == "gadget" and not results_apart else role
+            pieces += b"," if side == last else openings[side], json
             last = side
     return [b"".join([pieces[0].removeprefix(b"]},"), *pieces[1:], b"]}"])] if pieces else []

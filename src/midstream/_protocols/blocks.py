@@ -11,7 +11,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from midstream._core.messages import GadgetCall, GadgetResult, Message, Part, ProviderData, Text, each_derived
-from midstream._core.model import GadgetSpec, Markers, Request
+from midstream._core.model import GadgetSpec, Markers, Request, joined_gadgets
 from midstream._parsing.block_values import read_parameters, write_parameters
 from midstream._parsing.blocks import BlockEnd, BlockHeader, BlockItem, BlockParser, BlockText, write_block
 from midstream._protocols.items import CallClosed, CallOpened, CallText, Item, Signature
@@ -86,7 +86,7 @@ class BlockReader:
 
 def as_text(request: Request, markers: Markers) -> Request:
     """The request with its gadgets described in the system prompt, and its calls and results as text."""
-    writer = _writer(markers, request.gadgets)
+    writer = _writer(markers, request.gadgets, joined_gadgets(request))
     return replace(
         request,
         system="\n\n".join(filter(None, [request.system, writer.instructions])),
@@ -95,16 +95,24 @@ def as_text(request: Request, markers: Markers) -> Request:
 
 
 class _Writer:
-    def __init__(self, markers: Markers, gadgets: tuple[GadgetSpec, ...]) -> None:
+    def __init__(
+        self, markers: Markers, gadgets: tuple[GadgetSpec, ...], joined: tuple[GadgetSpec, ...]
+    ) -> None:
+        """Those that `joined` are described after their results, so that the system prompt stays the same."""
         rules = _FORMAT.format(start=markers.start, argument=markers.argument, end=markers.end)
-        self.instructions = "\n\n".join([rules, *map(_describe, gadgets)]) if gadgets else ""
+        described = [_describe(gadget) for gadget in gadgets if gadget not in joined]
+        self.instructions = "\n\n".join([rules, *described]) if gadgets else ""
+        self._joiners = joined
         self._markers = markers
         self._schemas = {gadget.name: gadget.schema for gadget in gadgets}
 
     def write(self, message: Message) -> Message:
         if message.role == "gadget":
             media = [item for result in message.results for item in result.attachments]
-            return Message("user", (Text(_results(message.results)), *media))
+            ids = {result.invocation_id for result in message.results}
+            more = [_describe(gadget) for gadget in self._joiners if gadget.after in ids]
+            text = "\n\n".join([_results(message.results), *(["More gadgets:", *more] if more else [])])
+            return Message("user", (Text(text), *media))
         if message.role == "user":
             return replace(message)  # a copy, since a message that kept itself could never be freed at once
         parts: list[Part] = []
