@@ -182,6 +182,14 @@ async def test_a_turn_that_is_stopped_during_a_command_is_covered(project):
     assert project.state() == {}
 
 
+async def test_what_a_background_command_does_during_its_turn_is_covered(project):
+    script = "while [ ! -e go ]; do sleep 0.01; done; touch late; echo ready"
+    start = ScriptedModel.call("RunCommand", {"argv": ["sh", "-c", script], "background": True}, id="job")
+    wait = ScriptedModel.call("ReadCommand", {"id": "job", "until": "ready"})
+    await project.round_trip(start, write("go", ""), wait)
+    assert sorted(project.state()) == ["go", "late"]
+
+
 async def test_a_later_edit_is_a_conflict_and_comes_back_with_redo(project):
     project.sh("echo 1 > a; echo 1 > b")
     await project.turn(sh("echo 2 > a; echo 2 > b; mkdir d; touch d/theirs"))

@@ -31,6 +31,7 @@ async def use(skills, **parameters):
         PLAIN.replace("\n", "\r\n"),
         PLAIN.encode("utf-8-sig"),
         PLAIN.encode("utf-16"),
+        PLAIN.replace(": ", ":\xa0"),
         "\n\n" + PLAIN.replace("---\nname", "--- \nName").replace("description", "Description"),
         PLAIN.replace("name: pdf\n", ""),
         PLAIN.replace("name: pdf", "name:\tpdf\nargument-hint: [a] [b]\nmetadata:\n\tv: 1\ntags: [a, b]"),

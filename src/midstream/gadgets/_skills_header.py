@@ -30,7 +30,7 @@ def split_header(text: str) -> tuple[dict[str, Any], str]:
         return {}, text.strip()
     if not (closing := _CLOSING.search(text, opening.end())):
         raise OSError("its header has no end. Add a line of --- after it")
-    header = text[opening.end() : closing.start()]
+    header = text[opening.end() : closing.start()].replace("\xa0", " ")  # as pasted from a web page
     if len(header) > _MAX_HEADER_CHARACTERS:
         raise OSError(f"its header is over the limit of {_MAX_HEADER_CHARACTERS:,} characters. Shorten it")
     header = "\n" * opening[0].count("\n") + textwrap.dedent(header)  # so that errors give the file's line

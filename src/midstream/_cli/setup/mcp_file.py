@@ -106,13 +106,16 @@ class McpFile:
             raise ValueError(f"its type is {kind!r}. Use 'stdio' with a command, or 'http' with a url")
         if table.get("url"):
             return {
-                "url": text("url", table["url"]),
+                "url": text("url", table["url"]).strip(),
                 "headers": texts("headers", table.get("headers")) or None,
             }
         if not isinstance(arguments := table.get("args") or [], list):
             raise ValueError("its args must be a list")
         return {
-            "command": [text("command", table["command"]), *(text("args", each) for each in arguments)],
+            "command": [
+                text("command", table["command"]).strip(),
+                *(text("args", each) for each in arguments),
+            ],
             "env": texts("env", table.get("env")) or None,
             "cwd": self.path.parent / text("cwd", table.get("cwd") or "."),
         }
