@@ -254,6 +254,21 @@ async def test_chats_in_one_folder_are_kept_apart(project):
     await other.checkpoints.aclose()
 
 
+async def test_another_chat_s_work_during_a_command_is_not_undone_unasked(project):
+    other = Project(project.root, project.home)
+    script = "touch ours; while [ ! -e ../go ]; do sleep 0.01; done"
+    turn = asyncio.create_task(project.turn(sh(script)))
+    while not (project.root / "ours").exists():
+        await asyncio.sleep(0.01)
+    await other.turn(write("written", "x"), chat="other")
+    await other.turn(sh("touch touched"), chat="other")
+    project.sh("touch ../go")
+    await turn
+    plan = await project.plan()
+    assert (plan.files, plan.conflicts) == (["ours", "touched"], ["touched"])
+    await other.checkpoints.aclose()
+
+
 async def test_the_diff_has_the_whole_chat_and_none_of_the_user_s_edits(project):
     project.sh("echo 1 > a")
     for script in ("echo 2 > a", "echo 3 > a; echo b > b"):

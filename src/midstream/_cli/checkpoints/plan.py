@@ -94,7 +94,7 @@ class Plan:
             )
         if self.conflicts:
             lines.append(
-                f"Conflict: something else has changed {_listed(self.conflicts)} since. Going on overwrites "
+                f"Conflict: something else has also changed {_listed(self.conflicts)}. Going on overwrites "
                 f"that, and {self._opposite} brings it back."
             )
         return lines

@@ -75,7 +75,25 @@ class Store:
     def _compare(self, turn: Turn, before: Snapshot, now: Snapshot) -> dict[str, Change]:
         turn.uncovered |= before.uncovered.keys()
         turn.missed |= {path for path, _ in before.uncovered.items() ^ now.uncovered.items()}
-        return compare(self.git, before, now)
+        changes = compare(self.git, before, now)
+        for other in self._overlapping(turn) if changes else ():
+            for path in list(changes):
+                if not other.ran_commands and other.changes.get(path) == changes[path]:
+                    del changes[path]
+                elif other.snapshot or path in other.changes or path in other.watched:
+                    turn.contested.add(path)
+        return changes
+
+    def _overlapping(self, turn: Turn) -> Iterator[Turn]:
+        """Other chats' turns that have been at work since this one's last mark."""
+        since = turn.file.stat().st_mtime_ns
+        for file in self.records.glob("*.json"):
+            ended = status_of(self.records, file.with_suffix(".ended").name)
+            is_newer = file.stat().st_mtime_ns > since
+            if file != turn.file and (is_newer or (ended and not ended.st_size)):
+                other = Turn.load(file)
+                if is_newer or (other.snapshot and self.is_running(other)):
+                    yield other
 
     @contextmanager
     def running(self, turn: Turn) -> Iterator[None]:
