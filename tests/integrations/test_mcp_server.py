@@ -15,7 +15,7 @@ from starlette.applications import Starlette
 from support.server import Call, Server
 
 from midstream import GadgetContext, gadget
-from midstream.gadgets import AskUser
+from midstream.gadgets import AskUser, Workspace
 from midstream.integrations.mcp import Caller, connect, http_app
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "mcp_tools.py"
@@ -176,6 +176,35 @@ async def test_no_exception_around_a_gadget_reaches_the_client(served, caplog):
         with pytest.raises(MCPError, match="log has the cause"):
             await client.list_tools()
     assert "made-up" in caplog.text
+
+
+async def test_a_workspace_keeps_its_secrets_and_lets_a_client_replace_only_what_it_has_read(tmp_path):
+    (tmp_path / ".env").write_text("TOKEN=made-up")
+    (tmp_path / "a.txt").write_text("Old.")
+    write = {"file_path": "a.txt", "content": "New."}
+    app = http_app(Workspace(tmp_path), authenticate=lambda scope: Caller(scope["query_string"].decode()))
+    async with hosted(app) as root, Client(f"{root}/mcp?ada") as ada, Client(f"{root}/mcp?bob") as bob:
+        assert "needs a person" in outcome(await ada.call_tool("ReadFile", {"file_path": ".env"}))[1]
+        assert "made-up" not in outcome(await ada.call_tool("SearchFiles", {"pattern": "TOKEN"}))[1]
+        assert (await ada.call_tool("WriteFile", write)).is_error
+        await ada.call_tool("ReadFile", {"file_path": "a.txt"})
+        assert (await bob.call_tool("WriteFile", write)).is_error
+        assert not (await ada.call_tool("WriteFile", write)).is_error
+    assert (tmp_path / "a.txt").read_text().strip() == "New."
+
+
+async def test_a_background_command_outlasts_its_call(served, tmp_path):
+    async with served(*Workspace(tmp_path)) as client:
+        argv = ["sh", "-c", "until [ -e go ]; do sleep 0.01; done; echo went"]
+        started = outcome(await client.call_tool("RunCommand", {"argv": argv, "background": True}))
+        assert "call_1" in started[1]
+        (tmp_path / "go").touch()
+        assert "went" in outcome(await client.call_tool("ReadCommand", {"id": "call_1", "until": "went"}))[1]
+
+
+async def test_a_long_result_of_a_deferred_gadget_is_served_whole(served):
+    async with served(gadget(lambda: "line\n" * 100_000, name="dump", deferred=True)) as client:
+        assert outcome(await client.call_tool("dump")) == (False, "line\n" * 100_000)
 
 
 @pytest.mark.real
