@@ -17,9 +17,9 @@ def count_words(text: str) -> int:
 
 
 async def main() -> None:
-    async with connect([sys.executable, __file__, "serve"], prefix="text") as gadgets:
-        print("Tools:", ", ".join(gadget.name for gadget in gadgets))
-        print(await Agent(gadgets=gadgets).ask_and_collect("How many words are in 'one two three'?"))
+    async with connect([sys.executable, __file__, "serve"], prefix="text") as server:
+        print("Tools:", ", ".join(gadget.name for gadget in server))
+        print(await Agent(gadgets=server).ask_and_collect("How many words are in 'one two three'?"))
 
 
 if __name__ == "__main__":

@@ -118,26 +118,25 @@ async def test_a_tool_that_a_call_adds_is_offered_in_the_next_step(visit):
     assert result.gadget_results[1].result == "Cheers"
 
 
-@pytest.mark.parametrize(
-    ("answers", "text"),
-    [
+async def test_a_form_goes_to_the_person_field_by_field(visit):
+    forms = [
         (["many", "0", "4", "Terrace", ""], '{"guests":4,"room":"terrace","smoking":false}'),
         (["2", "roof", "", "yes"], '{"guests":2,"room":"inside","smoking":true}'),
         (["2", "decline"], "decline"),
         ([""], "decline"),
-    ],
-)
-async def test_a_form_goes_to_the_person_field_by_field(visit, answers, text):
-    questions = []
+    ]
+    questions, answers = [], [answer for given, _ in forms for answer in given]
 
     def ask_human(question):
         questions.append(question)
-        return answers[len(questions) - 1]
+        return answers.pop(0)
 
     async with visit() as server:
-        result = await scripted(call("book"), "Done.", gadgets=server, ask_human=ask_human).run("Go.")
-    assert (result.gadget_results[0].result, len(questions)) == (text, len(answers))
+        agent = scripted([call("book")] * len(forms), "Done.", gadgets=server, ask_human=ask_human)
+        result = await agent.run("Go.")
+    assert [one.result for one in result.gadget_results] == [text for _, text in forms]
     assert questions[0] == "Book a table.\nGuests: How many (integer; or 'decline')"
+    assert questions[1] == f"'many' is not a valid integer.\n{questions[0]}"
 
 
 async def test_with_nobody_there_the_server_and_the_model_are_told(visit):

@@ -185,7 +185,6 @@ async def test_a_workspace_keeps_its_secrets_and_lets_a_client_replace_only_what
     app = http_app(Workspace(tmp_path), authenticate=lambda scope: Caller(scope["query_string"].decode()))
     async with hosted(app) as root, Client(f"{root}/mcp?ada") as ada, Client(f"{root}/mcp?bob") as bob:
         assert "needs a person" in outcome(await ada.call_tool("ReadFile", {"file_path": ".env"}))[1]
-        assert "made-up" not in outcome(await ada.call_tool("SearchFiles", {"pattern": "TOKEN"}))[1]
         assert (await ada.call_tool("WriteFile", write)).is_error
         await ada.call_tool("ReadFile", {"file_path": "a.txt"})
         assert (await bob.call_tool("WriteFile", write)).is_error

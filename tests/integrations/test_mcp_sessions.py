@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from support.runs import call, scripted
 
-from midstream.integrations.mcp import connect
+from midstream.integrations.mcp import OAuth, connect
 
 
 def tools(*names, **fields):
@@ -103,6 +103,11 @@ async def test_a_call_whose_answer_is_lost_is_of_unknown_outcome_and_never_sent_
             assert (len(bank.ran), result.unexpected) == (number, False)
         bank.answer = Response("Slow down", 429)
         assert "(HTTP 429)" in (await pay.invoke()).error
+        for code in (-32000, -32600):
+            bank.answer = JSONResponse(
+                {"jsonrpc": "2.0", "id": None, "error": {"code": code, "message": "No funds"}}
+            )
+            assert (await pay.invoke()).error == "The MCP call failed: No funds."
         bank.answer = None
         assert (await pay.invoke()).result == "Paid."
 
@@ -167,6 +172,14 @@ async def test_odd_paging_loses_no_tool(pages):
     bank.pages = page
     async with connected(bank) as connection:
         assert [one.name for one in connection] == ["a", "b", "c"]
+
+
+async def test_oauth_leaves_a_server_that_needs_no_login_alone(tmp_path):
+    async with hosted(bank := Bank(), lifespan="off") as url:
+        for address, token in ((url, None), (url.replace("//", "//a:b@"), "Basic YTpi")):
+            async with connect(address, auth=OAuth(tmp_path / "tokens")) as (pay,):
+                assert ((await pay.invoke()).result, bank.tokens[-1]) == ("Paid.", token)
+    assert not (tmp_path / "tokens").exists()
 
 
 @pytest.mark.parametrize("is_async", [False, True])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import base64
 import os
+import re
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -61,7 +62,9 @@ async def connect(
     async with AsyncExitStack() as stack:
         transport: Command | Endpoint
         if isinstance(server, str):
-            transport = Endpoint(server, headers, auth._auth(server) if isinstance(auth, OAuth) else auth)
+            if isinstance(auth, OAuth):  # a URL with a user and a password needs no login
+                auth = None if re.match(r"\w+://[^/?#]*@", server) else auth._auth(server)
+            transport = Endpoint(server, headers, auth)
         else:
             stderr = stack.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
             transport = Command(server, env, cwd, stderr)

@@ -91,8 +91,10 @@ def _label(name: str, rules: Json, required: bool) -> str:
         hints.append("yes or no")
     elif kind := rules.get("format") or (rules.get("type") != "string" and rules.get("type")):
         hints.append(str(kind))
-    if rules.get("default") is not None:
-        hints.append(f"empty for {json.dumps(rules['default'], ensure_ascii=False)}")
+    if (default := rules.get("default")) is not None:
+        defaults = default if isinstance(default, list) else [default]
+        named = ", ".join(words for words, value in choices.items() if value in defaults)
+        hints.append(f"empty for {named or json.dumps(default, ensure_ascii=False)}")
     elif not required:
         hints.append("optional")
     title = ": ".join(str(part) for part in (rules.get("title") or name, rules.get("description")) if part)

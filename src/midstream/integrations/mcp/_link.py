@@ -39,6 +39,14 @@ logging.getLogger("mcp.client").addHandler(logging.NullHandler())
 
 _SECONDS_TO_REFRESH = 10
 _UNSENT = (Refused, OAuthError, httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
+# The SDK gives these the same class and codes as a server's own errors, so only its words tell them apart.
+_BROKEN_ANSWERS = (
+    "Connection closed",
+    "Failed to parse",
+    "SSE stream",
+    "Unexpected content type",
+    "server answered a request with 202",
+)
 
 
 class NotRun(MidstreamError):
@@ -177,11 +185,8 @@ def _failure(error: Exception, delivery: Delivery) -> MidstreamError:
     cause = _cause(error) + (f" (HTTP {delivery.status})" if delivery.status >= 400 else "")
     if not delivery.accepted and isinstance(_root(error), _UNSENT):
         return NotRun(f"Cannot reach the MCP server: {_cause(error)}.")
-    # The SDK reports some broken answers, and a gateway's timeout, as it does the server's own errors.
-    if type(error) is not MCPError or error.code in (types.CONNECTION_CLOSED, types.PARSE_ERROR):
+    if type(error) is not MCPError or delivery.status >= 500 or error.message.startswith(_BROKEN_ANSWERS):
         return OutcomeUnknown(f"The MCP server's answer was lost: {cause}.")
-    if delivery.status >= 500 or (delivery.accepted and error.code == types.INVALID_REQUEST):
-        return OutcomeUnknown(f"The MCP server gave no proper answer: {cause}.")
     if error.code == types.URL_ELICITATION_REQUIRED:
         with suppress(ValueError, AttributeError, TypeError):
             for page in UrlElicitationRequiredError.from_error(error.error).elicitations:
