@@ -12,10 +12,10 @@ from midstream._parsing.schemas import Json, referred
 _INSTRUCTIONS = """\
 Run a Python script that calls the other tools. Use it when a call needs another's result, or to loop, \
 filter or add up. You read only what it prints and its last expression.
-Each tool is an async function: await it at the top level, or use asyncio.gather (no keywords). A failed \
+Each tool is an async function: await it at the top level, or use asyncio.gather. A failed \
 call raises RuntimeError. Statements run as you write them, so put slow calls first.
-It is a subset of Python, with json, re, math, datetime, collections and itertools, and no files, network, \
-yield or del. Nothing is kept between scripts."""
+It is a subset of Python, with json, re, math, statistics, decimal, datetime, collections, itertools, \
+functools and csv, and no files, network, yield or subclasses of built-ins. Nothing is kept between scripts."""
 
 _TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
 _DEEPEST_TYPE = 7
