@@ -28,10 +28,10 @@ from midstream.testing import ScriptedModel
 INSTRUCTIONS = """\
 # Requests
 
-You are an assistant with tools. Each numbered task below is a user's message in a conversation of its own, with
-the tools that are listed above it. Answer each with one call of RunScript, as you would in that conversation.
-Save only its `code` as {folder}/NN.py, where NN is the task's number. Write each once. Run nothing, and read
-no other file.
+You are an assistant with tools. Each numbered task below is a user's message in a conversation of its own,
+with the tools that are listed above it. Answer each with one call of RunScript, as you would in that
+conversation. Save only its `code` as {folder}/NN.py, where NN is the task's number. Write each once. Run
+nothing, and read no other file.
 """
 
 
@@ -48,7 +48,9 @@ class Recorded:
     def __init__(self, world, failure):
         self._calls = []
         methods = inspect.getmembers(world(), inspect.ismethod)
-        self.functions = {name: self._recording(method, failure) for name, method in methods if name[0] != "_"}
+        self.functions = {
+            name: self._recording(method, failure) for name, method in methods if name[0] != "_"
+        }
 
     def _recording(self, method, failure):
         @functools.wraps(method)
@@ -90,7 +92,9 @@ def on_cpython(world, code):
             tree = ast.parse(code)
             if isinstance(last := tree.body[-1], ast.Expr):
                 tree.body[-1] = ast.copy_location(ast.Assign([ast.Name("_", ast.Store())], last.value), last)
-            program = compile(ast.fix_missing_locations(tree), "script", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+            program = compile(
+                ast.fix_missing_locations(tree), "script", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+            )
             if running := eval(program, scope):
                 asyncio.run(running)
         except Exception as error:

@@ -23,20 +23,32 @@ def found(table, key):
     return table[key]
 
 
-Line = TypedDict("Line", {"sku": str, "quantity": int, "unit_price": float})
-Order = TypedDict(
-    "Order",
-    {
-        "id": int,
-        "customer": str,
-        "placed": str,
-        "status": Literal["paid", "shipped", "cancelled"],
-        "currency": str,
-        "lines": list[Line],
-    },
-)
-OrderPage = TypedDict("OrderPage", {"orders": list[Order], "next_cursor": str | None})
-Product = TypedDict("Product", {"sku": str, "name": str, "category": str, "price": float, "stock": int})
+class Line(TypedDict):
+    sku: str
+    quantity: int
+    unit_price: float
+
+
+class Order(TypedDict):
+    id: int
+    customer: str
+    placed: str
+    status: Literal["paid", "shipped", "cancelled"]
+    currency: str
+    lines: list[Line]
+
+
+class OrderPage(TypedDict):
+    orders: list[Order]
+    next_cursor: str | None
+
+
+class Product(TypedDict):
+    sku: str
+    name: str
+    category: str
+    price: float
+    stock: int
 
 
 class Shop:
@@ -109,19 +121,15 @@ class Shop:
         """Change a product's price."""
 
 
-Ticket = TypedDict(
-    "Ticket",
-    {
-        "id": int,
-        "title": str,
-        "body": str,
-        "priority": Literal["low", "normal", "urgent"],
-        "assignee": str | None,
-        "tags": list[str],
-        "opened_at": str,
-        "closed_at": str | None,
-    },
-)
+class Ticket(TypedDict):
+    id: int
+    title: str
+    body: str
+    priority: Literal["low", "normal", "urgent"]
+    assignee: str | None
+    tags: list[str]
+    opened_at: str
+    closed_at: str | None
 
 
 class Helpdesk:
@@ -184,8 +192,8 @@ class Files:
     TASKS = (
         "List the TODO and FIXME comments in the Python files, with file and line, grouped by owner.",
         "Rename the function fetch_user to load_user in all Python files. Leave fetch_users alone.",
-        "Bump the minor version in the `version = \"x.y.z\"` line of pyproject.toml, and reset the patch.",
-        "From data/sales.csv (region,rep,amount; some amounts are blank or like \"$1,200.50\"), write "
+        'Bump the minor version in the `version = "x.y.z"` line of pyproject.toml, and reset the patch.',
+        'From data/sales.csv (region,rep,amount; some amounts are blank or like "$1,200.50"), write '
         "data/totals.csv with each region's total, largest first.",
         "Deep-merge config/prod.json over config/base.json, drop keys whose value is null, and save it as "
         "config/merged.json. Tell me the dotted paths that changed.",
@@ -235,9 +243,26 @@ class Files:
         self.files[path] = content
 
 
-Person = TypedDict("Person", {"name": str, "team": str, "manager": str | None, "salary": int, "hired": str})
-Meeting = TypedDict("Meeting", {"title": str, "start": str, "end": str})
-Expense = TypedDict("Expense", {"id": int, "person": str, "day": str, "amount": str, "merchant": str})
+class Person(TypedDict):
+    name: str
+    team: str
+    manager: str | None
+    salary: int
+    hired: str
+
+
+class Meeting(TypedDict):
+    title: str
+    start: str
+    end: str
+
+
+class Expense(TypedDict):
+    id: int
+    person: str
+    day: str
+    amount: str
+    merchant: str
 
 
 class Office:
@@ -301,9 +326,23 @@ class Office:
         """Approve an expense."""
 
 
-Service = TypedDict("Service", {"name": str, "version": str, "depends_on": list[str], "hosts": list[str]})
-Health = TypedDict("Health", {"ok": bool, "disk_percent": float})
-Backup = TypedDict("Backup", {"id": str, "service": str, "taken": int, "bytes": int})
+class Service(TypedDict):
+    name: str
+    version: str
+    depends_on: list[str]
+    hosts: list[str]
+
+
+class Health(TypedDict):
+    ok: bool
+    disk_percent: float
+
+
+class Backup(TypedDict):
+    id: str
+    service: str
+    taken: int
+    bytes: int
 
 
 class Servers:

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.runs import Probe
+from support.runs import Probe, settle, told
 from support.scripts import agent_with, outcome_of, script
 
 from midstream._scripts import limits
@@ -44,6 +44,9 @@ def no_process_is_left():
         ("while True: await asyncio.sleep(61)", {}, "may sleep for 60 s"),
         ("while True: await read('a')", {"MAX_CALLS": 20}, "may make 20 calls"),
         ("while True: await read('x' * 600)", {"MAX_RESULT_CHARACTERS": 1000}, "more than 1,000 characters"),
+        ("await read('x' * 10**8)", {}, "arguments of a call may have 10,000,000 characters"),
+        ("x = await read('x' * 10**8)", {}, "This call of read did not run"),
+        ("while True: await read('x' * 600)", {"MAX_ARGUMENT_CHARACTERS_IN_ALL": 1000}, "all calls 1,000"),
         ("x = [0] * 10**10", {}, "MemoryError"),
         ("def f(): f()\nf()", {}, "RecursionError"),
         ("while True: print('x' * 1000)", {}, "printed more than 1,000,000 characters"),
@@ -77,6 +80,52 @@ async def test_a_script_that_is_too_long_or_too_slow_in_all_is_refused(monkeypat
     assert "may have 1,000,000 characters" in (await outcome_of("x = 1\n" * 200_000)).error
     monkeypatch.setattr(limits, "SECONDS_FOR_SCRIPT", 0)
     assert "computed for more than 0 s" in (await outcome_of("x = 1")).error
+
+
+async def test_runs_on_any_loop_share_the_processes_and_all_get_their_turn(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_PROCESSES", 2)
+    counts = []
+
+    async def count() -> None:
+        counts.append(len(interpreters()))
+
+    def on_another_loop():
+        return asyncio.run(outcome_of("await count()", count))
+
+    runs = [outcome_of("await count()", count) for _ in range(4)]
+    outcomes = await asyncio.gather(*runs, *(asyncio.to_thread(on_another_loop) for _ in range(3)))
+    assert [outcome.status for outcome in outcomes] == ["ok"] * 7
+    assert max(counts) == 2
+
+
+def calling(helper):
+    return agent_with(script("await helper('Go')"), helper.as_gadget(name="helper"))
+
+
+async def test_scripts_that_wait_for_sub_agents_scripts_never_deadlock(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_PROCESSES", 1)
+    helpers = [agent_with(script("6 * 7")) for _ in range(2)]
+    await asyncio.gather(*(calling(helper).run("Go") for helper in helpers))
+    assert all("42" in told(helper) for helper in helpers)
+
+    monkeypatch.setattr(limits, "SECONDS_FOR_PROCESS", 0.05)
+    await calling(calling(innermost := agent_with(script("6 * 7")))).run("Go")
+    assert "other scripts are running, which is the limit" in told(innermost)
+
+
+async def test_a_script_that_is_stopped_in_the_queue_takes_no_place(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_PROCESSES", 1)
+    work = Probe(held="a")
+    first = asyncio.ensure_future(outcome_of("await work('a')", work.gadget))
+    await work.started("a").wait()
+    async for event in (run := agent_with(script("await work('b')"), work.gadget).run("Go")):
+        if event.type == "gadget_call":
+            await settle()
+            run.cancel()
+    work.release("a").set()
+    await first
+    assert (await outcome_of("await work('c')", work.gadget)).result == "did c"
+    assert work.ran == ["a", "c"]
 
 
 async def test_a_crashed_interpreter_is_an_error():

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import ast
-import re
-import unicodedata
-import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from midstream._scripts.interpreter import ScriptError
-from midstream._scripts.splitter import Statement
 
 _REACH_ANY_NAME = frozenset({"eval", "exec", "locals", "globals", "vars"})
 _RUN_LATER = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp)
@@ -31,7 +27,6 @@ class Read(NamedTuple):
 class Facts(NamedTuple):
     needs: Collection[str] | None  # None: any name
     read: Read | None = None
-    is_expression: bool = False
 
 
 class Analysis:
@@ -43,30 +38,22 @@ class Analysis:
         self._coroutines: dict[str, str] = {}  # names that hold a call which was not awaited
         self._is_opaque = False
 
-    def facts(self, statement: Statement) -> Facts:
-        tree = _parse(statement.source)
-        if tree is None:  # a syntax error, or syntax that is newer than this Python
-            words = set(re.findall(r"\w+", unicodedata.normalize("NFKC", statement.source)))
-            self._captured |= words
-            self._is_opaque |= bool(words & _REACH_ANY_NAME)
-            self._forget(words)
-            return Facts(None)
+    def facts(self, tree: ast.Module, first_line: int) -> Facts:
         nodes = list(ast.walk(tree))
-        bound = {name for node in nodes for name in _bound(node)}
+        bound = {name for node in nodes for name in bound_names(node)}
         needs = bound | {node.id for node in nodes if isinstance(node, ast.Name)}
         self._is_opaque |= bool(needs & _REACH_ANY_NAME) or "*" in bound
         if any(isinstance(node, _RUN_LATER) for node in nodes):
             self._captured |= _captured(tree)
         read = self._read(tree)
         self._forget(bound)
-        self._require_awaits(nodes, statement.line)
+        self._require_awaits(nodes, first_line)
         match tree.body:
             case [ast.Assign([ast.Name(name)], ast.Call(ast.Name(function)))] if function in self._functions:
                 self._coroutines[name] = function
             case [ast.AsyncFunctionDef(name, decorator_list=[])]:
                 self._functions[name] = False
-        is_expression = [type(node) for node in tree.body] == [ast.Expr]
-        return Facts(None) if self._is_opaque else Facts(needs, read, is_expression)
+        return Facts(None) if self._is_opaque else Facts(needs, read)
 
     def _read(self, tree: ast.Module) -> Read | None:
         match tree.body:
@@ -105,15 +92,7 @@ def forgotten_await(function: str, line: int) -> ScriptError:
     )
 
 
-def _parse(source: str) -> ast.Module | None:
-    with warnings.catch_warnings(action="ignore"):  # such as for "\d" in a string
-        try:
-            return ast.parse(source)
-        except (SyntaxError, ValueError, RecursionError, MemoryError, SystemError):
-            return None
-
-
-def _bound(node: ast.AST) -> Iterator[str]:
+def bound_names(node: ast.AST) -> Iterator[str]:
     """The names that a node may bind, in any scope."""
     if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
         yield node.id
@@ -130,7 +109,7 @@ def _captured(tree: ast.Module) -> set[str]:
     while stack:
         node, runs_later = stack.pop()
         if runs_later:
-            names.update([node.id] if isinstance(node, ast.Name) else _bound(node))
+            names.update([node.id] if isinstance(node, ast.Name) else bound_names(node))
         runs_later |= isinstance(node, _RUN_LATER)
         stack += ((child, runs_later) for child in ast.iter_child_nodes(node))
     return names

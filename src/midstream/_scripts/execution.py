@@ -10,51 +10,38 @@ import ast
 import asyncio
 import time
 from collections import OrderedDict, deque
-from collections.abc import AsyncIterable, Collection, Mapping
+from collections.abc import AsyncIterable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import pydantic_monty as monty
 
-from midstream._core.errors import did_you_mean
 from midstream._gadget import Gadget
 from midstream._parsing.json_values import parse_json
-from midstream._scripts import functions, limits
+from midstream._scripts import functions, limits, processes, syntax
+from midstream._scripts.advice import explained
 from midstream._scripts.analysis import Analysis, Read, forgotten_await
-from midstream._scripts.interpreter import Interpreter, ScriptError
+from midstream._scripts.interpreter import Complete, Interpreter, ScriptError, State, advance
+from midstream._scripts.rewriting import Rewriter
 from midstream._scripts.splitter import Statement
 
-# Monty starts a call of the host as soon as it is made, and forgets it when the statement ends. Behind a
-# coroutine, a call starts when it is awaited, as in Python. Arguments become JSON inside the sandbox, where
-# its limits hold.
+# Monty passes a call of an undefined name to the host, but only from the script's own module.
 _PRELUDE = """\
-import asyncio, json
-_script_print, _script_dumps, _script_unawaited, _script_value = print, json.dumps, {}, None
-
-def _script_plain(value, isinstance=isinstance, set=set, list=list, type=type):
-    if isinstance(value, set):
-        return list(value)
-    try:
-        return value.isoformat()
-    except AttributeError:
-        raise TypeError(f"an argument must be JSON data, not a {type(value).__name__}")
-
-def _script_arguments(*arguments, **keywords):
-    return _script_dumps([arguments, keywords], default=_script_plain)
-
-async def _script_call(key, name, arguments, keywords):
-    _script_unawaited.pop(key)
-    return await _script_host(name, _script_arguments(*arguments, **keywords))
-
-def _script_function(name, count=[0]):
-    def call(*arguments, **keywords):
-        count[0] += 1
-        _script_unawaited[count[0]] = name, _script_line
-        return _script_call(count[0], name, arguments, keywords)
-    return call
+import _script_calls
+_script_value = None
+_script_calls.host.update(
+    call=lambda name, text: _script_host(name, text),
+    wait=lambda ticket: _script_wait(ticket),
+    wake=lambda ticket: _script_wake(ticket),
+    line=lambda: _script_line,
+    longest_arguments={longest_arguments},
+)
 """
-_AWAIT_HINT = " A tool's function gives its value only when you `await` it."
+_ENDING = """\
+_script_value is None or _script_calls.show(_script_value)
+[*_script_calls.unawaited.values()][:1]
+"""
 # Monty lists all the waiting calls at each turn, so they are answered a fraction at a time.
 _TURNS_TO_ANSWER_ALL = 32
 
@@ -71,6 +58,8 @@ class Calls(Protocol):
     def start(self, gadget_name: str, parameters: dict[str, Any]) -> str: ...
     def has_ended(self, id: str, /) -> bool: ...
     async def value(self, id: str, /) -> Any: ...
+    def stored_values(self) -> Iterable[str]:
+        """The JSON of the next calls to be replayed, up to the first that has no `ok` outcome."""
 
 
 class _Call(NamedTuple):
@@ -101,12 +90,17 @@ class Execution:
         self._calls = calls
         self._interpreter = Interpreter(clock, seed)
         self._analysis = Analysis({name: _overlaps(gadget) for name, gadget in gadgets.items()})
+        self._rewriter = Rewriter(gadgets)
         self._deferred: OrderedDict[str, _Deferred] = OrderedDict()
         self._inputs: dict[str, Any] = {}
         self._awaited: deque[_Call | _Sleep] = deque()  # by the statement that is running
         self._unstarted: deque[_Call] = deque()
         self._ids: dict[int, str] = {}
+        self._waiting: dict[int, int] = {}  # the futures of tasks that wait for a semaphore, by ticket
+        self._woken: list[int] = []
+        self._stored: deque[str] = deque()  # values of the next calls, in a replay
         self._seconds_slept = 0.0
+        self._argument_characters = 0
 
     @property
     def output(self) -> str:
@@ -114,24 +108,25 @@ class Execution:
 
     async def run(self, statements: AsyncIterable[Statement]) -> None:
         """Raises `ScriptError`, or what `calls` or `statements` raise. No process is left."""
-        try:
-            await self._interpreter.open()
-            await self._run(statements)
-        except Exception:
-            await self._settle(None)  # in Python, an earlier line would have failed first
-            raise
-        finally:
-            await asyncio.shield(asyncio.wrap_future(self._interpreter.close()))
+        async with processes.place():
+            try:
+                await self._interpreter.open()
+                await self._run(statements)
+            except Exception:
+                await self._settle(None)  # in Python, an earlier line would have failed first
+                raise
+            finally:
+                await asyncio.shield(asyncio.wrap_future(self._interpreter.close()))
 
     async def _run(self, statements: AsyncIterable[Statement]) -> None:
-        definitions = "".join(f"{name} = _script_function({name!r})\n" for name in self._gadgets)
-        await self._evaluate(_PRELUDE + definitions)
+        prelude = _PRELUDE.format(longest_arguments=limits.MAX_ARGUMENT_CHARACTERS)
+        definitions = "".join(f"{name} = _script_calls.function({name!r})\n" for name in self._gadgets)
+        await self._evaluate(prelude + definitions)
         async for statement in statements:
             if await self._returns(statement):
                 break
         await self._settle(None)
-        await self._evaluate("_script_value is None or _script_print(_script_value)")
-        match await self._evaluate("[*_script_unawaited.values()][:1]"):
+        match await self._evaluate(_ENDING):
             case [(str(name), int(line))]:
                 raise forgotten_await(name, line)
 
@@ -140,24 +135,24 @@ class Execution:
         self.line, source = statement
         while self._deferred and self._calls.has_ended(next(iter(self._deferred.values())).id):
             await self._bind(next(iter(self._deferred)))
-        facts = self._analysis.facts(statement)
+        tree = syntax.parse(source, self.line)
+        facts = self._analysis.facts(tree, self.line)
         await self._settle(facts.needs)
         self._inputs["_script_value"] = None
         if facts.read:
-            await self._defer(facts.read, statement)
-        elif facts.is_expression:
-            await self._evaluate(f"_script_value = {source}", self.line)
-        elif (value := await self._evaluate(source + "..." * ("return" in source), self.line)) is not ...:
-            self._inputs["_script_value"] = value
-            return "return" in source
-        return False
+            await self._defer(facts.read)
+            return False
+        code = self._rewriter.rewrite(tree, self.line)
+        return await self._evaluate(code.source, code.line_in_script) is True
 
-    async def _defer(self, read: Read, statement: Statement) -> None:
-        name = ast.unparse(read.call.func)
-        source = ast.get_source_segment(statement.source, read.call) or ""
-        text = await self._evaluate(source.replace(name, "_script_arguments", 1), statement.line)
+    async def _defer(self, read: Read) -> None:
+        name, read.call.func = ast.unparse(read.call.func), ast.Name("_script_calls.encode", ast.Load())
+        arguments = ast.copy_location(ast.Expr(read.call), read.call)
+        code = self._rewriter.rewrite(ast.Module([arguments], []), self.line)
+        text = await self._evaluate(f"{code.source}\n_script_value", code.line_in_script)
+        self._inputs["_script_value"] = None
         try:
-            id = self._calls.start(self._gadgets[name].name, self._parameters(name, text))
+            id = self._start(self._gadgets[name], self._parameters(name, text))
         except TypeError as error:
             raise ScriptError(f"TypeError: {error}") from None
         self._deferred[read.name] = _Deferred(id, self.line, len(self._interpreter.output))
@@ -178,25 +173,63 @@ class Execution:
             raise ScriptError(f"RuntimeError: {error}", read.line) from None
         del self._deferred[name]
 
-    async def _evaluate(self, source: str, line: int | None = None) -> Any:
+    async def _evaluate(self, source: str, line_map: Callable[[int], int] | None = None) -> Any:
         interpreter = self._interpreter
         inputs, self._inputs = {**self._inputs, "_script_line": self.line}, {}
         try:
-            state = await interpreter.feed(source, line, inputs)
-            while not isinstance(state, monty.MontyComplete):
+            state = await interpreter.feed(source, line_map, inputs)
+            while not isinstance(state, Complete):
                 if isinstance(state, monty.FutureSnapshot):
-                    state = await interpreter.turn(state.resume, await self._answers(state.pending_call_ids))
-                elif isinstance(state, monty.NameLookupSnapshot):
-                    state = await interpreter.turn(state.resume)
-                elif state.function_name == "import":
-                    state = await interpreter.turn(state.resume_not_handled)
+                    state = await interpreter.resume(
+                        state.resume, await self._answers(state.pending_call_ids)
+                    )
+                elif self._is_stored(state):
+                    state = await self._replay(state)
                 else:
-                    state = await interpreter.turn(state.resume, await self._answer(state))
+                    state = await interpreter.resume(state.resume, await self._answer(state))
         except ScriptError as error:
-            raise ScriptError(f"{error}{self._hint(str(error))}", error.line) from None
+            raise ScriptError(explained(str(error), self._gadgets), error.line) from None
         while self._awaited:  # what is left of a `gather` whose failure was caught
             await self._next_answer()
-        return await interpreter.turn(lambda: state.output)
+        self._waiting, self._woken = {}, []
+        return state.value
+
+    def _is_stored(self, state: State) -> bool:
+        """Whether it is a call with a stored value, and nothing else could happen before that comes."""
+        if not self._stored and self._calls.is_replaying:
+            self._stored.extend(getattr(self._calls, "stored_values", tuple)())
+        return (
+            bool(self._stored)
+            and not (self._awaited or self._woken or self._deferred)
+            and _is_lone_call(state)
+        )
+
+    async def _replay(self, state: State) -> State:
+        """Answer a row of such calls in the interpreter's thread, and then check them against the record."""
+        made: list[tuple[Gadget, dict[str, Any]]] = []
+        values = iter(self._stored)
+
+        def answer_all(state: State) -> State:
+            while _is_lone_call(state) and len(made) < len(self._stored):
+                name, text = state.args
+                try:
+                    made.append((self._gadgets[name], self._parameters(name, text)))
+                    answer: Exception = StopIteration(next(values))
+                except TypeError as error:
+                    answer = error
+                state = advance(state.resume({"exception": answer}))
+            return state
+
+        failure = None
+        try:
+            state = await self._interpreter.turn(lambda: answer_all(state))
+        except ScriptError as error:
+            failure = error
+        for gadget, parameters in made:
+            await self._calls.value(self._start(gadget, parameters))
+        if failure:
+            raise failure
+        return state
 
     async def _answer(self, request: monty.FunctionSnapshot) -> monty.ExternalResult:
         match request.function_name, request.args:
@@ -212,6 +245,13 @@ class Execution:
             case "asyncio.sleep", (float(seconds),):
                 self._awaited.append(_Sleep(request.call_id, time.monotonic() + seconds))
                 return {"future": ...}
+            case "_script_wait", (int(ticket),):
+                self._waiting[ticket] = request.call_id
+                return {"future": ...}
+            case "_script_wake", (int(ticket),):
+                if ticket in self._waiting:
+                    self._woken.append(self._waiting.pop(ticket))
+                return {"return_value": None}
             case "time.sleep", (float(seconds),):
                 await self._sleep(seconds)
                 return {"return_value": None}
@@ -222,6 +262,11 @@ class Execution:
 
     async def _answers(self, futures: list[int]) -> dict[int, monty.ExternalSettledResult]:
         """The oldest outcomes. A failure goes back at once, since it may end the script."""
+        if self._woken:
+            woken, self._woken = self._woken, []
+            return {future: {"return_value": None} for future in woken}
+        if not self._awaited:
+            raise ScriptError("It would wait for ever, for a semaphore or a lock that nothing releases.")
         wanted, answers = set(futures), dict[int, monty.ExternalSettledResult]()
         while self._awaited and len(answers) <= len(futures) // _TURNS_TO_ANSWER_ALL:
             future, answer = await self._next_answer()
@@ -253,7 +298,12 @@ class Execution:
 
     def _start_next(self) -> None:
         future, gadget, parameters = self._unstarted.popleft()
-        self._ids[future] = self._calls.start(gadget.name, parameters)
+        self._ids[future] = self._start(gadget, parameters)
+
+    def _start(self, gadget: Gadget, parameters: dict[str, Any]) -> str:
+        if self._stored:
+            self._stored.popleft()
+        return self._calls.start(gadget.name, parameters)
 
     async def _sleep(self, seconds: float) -> None:
         if seconds > 0 and not self._calls.is_replaying:
@@ -263,6 +313,13 @@ class Execution:
             await asyncio.sleep(seconds)
 
     def _parameters(self, name: str, text: Any) -> dict[str, Any]:
+        self._argument_characters += len(text)
+        one, every = limits.MAX_ARGUMENT_CHARACTERS, limits.MAX_ARGUMENT_CHARACTERS_IN_ALL
+        if len(text) > one or self._argument_characters > every:
+            raise ScriptError(
+                f"The arguments of a call may have {one:,} characters, and those of all calls {every:,}. "
+                f"This call of {name} did not run."
+            )
         try:
             if "<coroutine object _script_call" in text:
                 raise ValueError("one has the text of a coroutine in it")
@@ -271,11 +328,14 @@ class Execution:
         except (ValueError, TypeError) as error:
             raise TypeError(f"The arguments of {name} cannot be used: {error}.") from None
 
-    def _hint(self, message: str) -> str:
-        if message.startswith("NameError: name '"):
-            nearest = did_you_mean(message.split("'")[1], self._gadgets)
-            return f".{nearest or ' The tools are: ' + ', '.join(self._gadgets) + '.'}"
-        return _AWAIT_HINT if "coroutine" in message else ""
+
+def _is_lone_call(state: State) -> TypeGuard[monty.FunctionSnapshot]:
+    """Whether it is a call of a gadget, at a time when no other task of the script can run."""
+    return (
+        isinstance(state, monty.FunctionSnapshot)
+        and state.function_name == "_script_host"
+        and state.allow_eager_await
+    )
 
 
 def _overlaps(gadget: Gadget) -> bool:

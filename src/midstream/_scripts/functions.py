@@ -15,7 +15,8 @@ filter or add up. You read only what it prints and its last expression.
 Each tool is an async function: await it at the top level, or use asyncio.gather. A failed \
 call raises RuntimeError. Statements run as you write them, so put slow calls first.
 It is a subset of Python, with json, re, math, statistics, decimal, datetime, collections, itertools, \
-functools and csv, and no files, network, yield or subclasses of built-ins. Nothing is kept between scripts."""
+functools and csv, and no files, network, yield or subclasses of built-ins. Nothing is kept between \
+scripts."""
 
 _TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
 _DEEPEST_TYPE = 7
@@ -29,12 +30,13 @@ def by_python_name(gadgets: Iterable[Gadget]) -> dict[str, Gadget]:
 
 def description(functions: Mapping[str, Gadget]) -> str:
     """The parameters' types and meanings are left out, since each gadget is also offered by itself."""
-    lines = [_INSTRUCTIONS]
-    for name, gadget in functions.items():
-        parameters = ", ".join(_python_names(gadget.schema.get("properties", ())))
-        returns = gadget._return_schema
-        lines.append(f"{name}({parameters}) -> {_type(returns, returns or {})}")
-    return "\n".join(lines)
+    return "\n".join([_INSTRUCTIONS, *(signature(name, gadget) for name, gadget in functions.items())])
+
+
+def signature(name: str, gadget: Gadget) -> str:
+    parameters = ", ".join(_python_names(gadget.schema.get("properties", ())))
+    returns = gadget._return_schema
+    return f"{name}({parameters}) -> {_type(returns, returns or {})}"
 
 
 def parameters(name: str, gadget: Gadget, arguments: Sequence[Any], keywords: Json) -> Json:

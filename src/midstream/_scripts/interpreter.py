@@ -18,11 +18,11 @@ from contextlib import ExitStack, suppress
 from datetime import datetime
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pydantic_monty as monty
 
-from midstream._scripts import limits
+from midstream._scripts import limits, modules
 
 T = TypeVar("T")
 
@@ -33,6 +33,13 @@ class ScriptError(Exception):
     def __init__(self, message: str, line: int | None = None) -> None:
         super().__init__(message)
         self.line = line
+
+
+class Complete(NamedTuple):
+    value: Any
+
+
+State = monty.FunctionSnapshot | monty.FutureSnapshot | Complete
 
 
 class Interpreter:
@@ -50,7 +57,7 @@ class Interpreter:
         self._resources = ExitStack()
         self._session: monty.MontySession
         self._pid: int | None = None
-        self._first_lines: list[int | None] = []  # of each feed, or None for code of ours
+        self._line_maps: list[Callable[[int], int] | None] = []  # of each feed, or None for code of ours
         self._printed = 0
         self._seconds = 0.0
 
@@ -58,22 +65,26 @@ class Interpreter:
         threading.Thread(target=self._serve, name="midstream-script", daemon=True).start()
         await self.turn(self._open)
 
-    async def feed(self, source: str, line: int | None, inputs: dict[str, Any]) -> monty.SyncSnapshot:
-        self._first_lines.append(line)
-        return await self.turn(
-            partial(self._session.feed_start, source, inputs=inputs, print_callback=self._print)
-        )
+    async def feed(self, source: str, line_map: Callable[[int], int] | None, inputs: dict[str, Any]) -> State:
+        self._line_maps.append(line_map)
+        start = partial(self._session.feed_start, inputs=inputs, print_callback=self._print, os=_read_module)
+        return await self.resume(start, source)
 
-    async def turn(self, work: Callable[..., T], *arguments: Any) -> T:
+    async def resume(self, step: Callable[[T], monty.SyncSnapshot], answer: T) -> State:
+        return await self.turn(lambda: advance(step(answer)))
+
+    async def turn(self, work: Callable[[], T]) -> T:
         """Let the interpreter run until it needs something."""
         if self._seconds > limits.SECONDS_FOR_SCRIPT:
             raise ScriptError(f"It computed for more than {limits.SECONDS_FOR_SCRIPT} s in all.")
         self._latest = outcome = Future[T]()
-        self._turns.put((partial(work, *arguments), outcome))
+        self._turns.put((work, outcome))
         try:
             return await asyncio.wrap_future(outcome)
         except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
             raise ScriptError(error.display("type-msg"), self._line_of(error.traceback())) from None
+        except ScriptError:
+            raise
         except Exception as error:
             raise ScriptError(f"The interpreter failed: {error}") from None
 
@@ -126,6 +137,26 @@ class Interpreter:
     def _line_of(self, frames: list[monty.Frame]) -> int | None:
         for frame in reversed(frames):
             feed = re.fullmatch(r"<python-input-(\d+)>", frame.filename)
-            if feed and (first := self._first_lines[int(feed[1])]):
-                return first + frame.line - 1
+            if feed and (line_map := self._line_maps[int(feed[1])]):
+                return line_map(frame.line)
         return None
+
+
+def advance(state: monty.SyncSnapshot) -> State:
+    """In the interpreter's thread, answer what needs nothing of the run."""
+    while True:
+        if isinstance(state, monty.MontyComplete):
+            return Complete(state.output)
+        if isinstance(state, monty.NameLookupSnapshot):
+            state = state.resume()
+        elif isinstance(state, monty.FunctionSnapshot) and state.function_name == "import":
+            state = state.resume_auto()
+        else:
+            return state
+
+
+def _read_module(*, name: str, args: tuple[Any, ...], **_: Any) -> str:
+    """Monty asks for a module that it lacks as for a file. No path of the host's is opened."""
+    if name != "Path.read_text" or (text := modules.source(str(args[0]))) is None:
+        raise FileNotFoundError
+    return text
