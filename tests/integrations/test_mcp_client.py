@@ -139,7 +139,7 @@ async def test_an_http_server_that_goes_away_gives_error_results():
     async with connect(await host.__aenter__() + "/mcp") as gadgets:
         await host.__aexit__(None, None, None)
         assert (await named(gadgets)["echo"].invoke()).error.startswith("Not run. Cannot reach")
-        assert len(await gadgets.current()) == len(TOOLS)
+        assert (len(await gadgets.current()), gadgets.connected) == (len(TOOLS), False)
 
 
 async def test_the_callers_own_error_comes_out_as_it_is(url):

@@ -97,7 +97,7 @@ class Connection(GadgetSet, Sequence[Gadget]):
 
     @property
     def connected(self) -> bool:
-        """False once its session is known to be lost. The next use connects again."""
+        """False once its session is lost, or a request has not got through. The next use tries again."""
         return self._link.connected
 
     def with_options(self, **options: Unpack[GadgetOptions]) -> Connection:

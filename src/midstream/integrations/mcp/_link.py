@@ -37,6 +37,7 @@ logger = logging.getLogger("midstream.mcp")
 # The SDK logs a traceback for each stray line that a server prints. With no handler, Python would show it.
 logging.getLogger("mcp.client").addHandler(logging.NullHandler())
 
+_CLOSED = "The connection to the MCP server is closed."
 _SECONDS_TO_REFRESH = 10
 _UNSENT = (Refused, OAuthError, httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 # The SDK gives these the same class and codes as a server's own errors, so only its words tell them apart.
@@ -72,6 +73,7 @@ class Link:
         self._refresh_after = 0.0
         self._closing = asyncio.Event()
         self._closed = False
+        self._reachable = True  # as the last request found it
         self._submitting = threading.Lock()
         self._ended: Future[None] = Future()
         self._ended.set_running_or_notify_cancel()  # so that a cancelled `close` cannot cancel it
@@ -80,7 +82,7 @@ class Link:
 
     @property
     def connected(self) -> bool:
-        return not self._closed and any(session.is_open for session in self._sessions)
+        return not self._closed and self._reachable and any(session.is_open for session in self._sessions)
 
     async def open(self) -> None:
         self.listing = (await self._on_loop(self._session())).listing
@@ -130,7 +132,7 @@ class Link:
         with self._submitting:
             if self._closed:
                 work.close()
-                raise NotRun("The connection to the MCP server is closed.")
+                raise NotRun(_CLOSED)
             token = CALLERS_LOOP.set(asyncio.get_running_loop())
             outcome = asyncio.run_coroutine_threadsafe(work, self._loop)
             CALLERS_LOOP.reset(token)
@@ -143,7 +145,7 @@ class Link:
 
     async def _session(self) -> Session:
         if self._closing.is_set():
-            raise NotRun("The connection to the MCP server is closed.")
+            raise NotRun(_CLOSED)
         if not self._sessions or self._sessions[-1].lost:
             for old in self._sessions:
                 old.lose()
@@ -153,6 +155,8 @@ class Link:
         try:
             await session.opened()
         except Exception as error:
+            if self._closed:
+                raise NotRun(_CLOSED) from None
             self._check_login(error)
             raise NotRun(
                 f"Cannot connect to the MCP server {self._transport.label}: {_cause(error)}."
@@ -165,6 +169,7 @@ class Link:
     ) -> T:
         session = await self._session()
         DELIVERY.set(delivery := Delivery())
+        self._reachable = True
         try:
             with session.in_use(person):
                 return await send(session)
@@ -172,6 +177,7 @@ class Link:
             # A server does nothing for a session that it does not know, so this is not a second run.
             if again and delivery.session_unknown and (not delivery.accepted or send is Session.refresh):
                 return await self._request(send, person, again=False)
+            self._reachable = not isinstance(_root(error), httpx2.RequestError | OAuthError)
             if not delivery.accepted:
                 self._check_login(error)
             raise _failure(error, delivery) from error
