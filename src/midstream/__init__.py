@@ -17,6 +17,7 @@ from midstream._core.errors import (
     BadRequestError,
     ConnectionFailed,
     ContextTooLongError,
+    ConversationBusy,
     GadgetError,
     HistoryError,
     IncompleteRun,
@@ -27,6 +28,7 @@ from midstream._core.errors import (
     OverloadedError,
     QuotaError,
     RateLimitError,
+    StoreError,
     StreamInterrupted,
     UsageError,
 )
@@ -42,13 +44,14 @@ from midstream._core.events import (
     HandoffEvent,
     HumanInputRequiredEvent,
     ObjectEvent,
+    ResultRequiredEvent,
     RetryEvent,
     StepFinishEvent,
     TextEvent,
     ThinkingEvent,
     UserMessageEvent,
 )
-from midstream._core.history import HeldCall, History
+from midstream._core.history import HeldCall, History, PausedRun
 from midstream._core.media import Document, Image
 from midstream._core.messages import Citation, GadgetCall, GadgetResult, Message, ProviderData, Text
 from midstream._core.model import (
@@ -66,7 +69,11 @@ from midstream._core.model import (
 from midstream._core.results import RunResult, Step
 from midstream._core.usage import Prices, Usage
 from midstream._engine.hooks import Hook
+from midstream._engine.ledger import Budget
+from midstream._engine.state.answers import Approve
 from midstream._gadget import Gadget, GadgetContext, gadget
+from midstream._store.conversation import Conversation
+from midstream._store.store import Store
 
 AgentBuilder = Agent
 
@@ -74,14 +81,18 @@ __all__ = [
     "Agent",
     "AgentBuilder",
     "ApprovalRequiredEvent",
+    "Approve",
     "AuthenticationError",
     "BadRequestError",
+    "Budget",
     "CallDelta",
     "Citation",
     "CollectedEvents",
     "CompactionEvent",
     "ConnectionFailed",
     "ContextTooLongError",
+    "Conversation",
+    "ConversationBusy",
     "Delta",
     "Document",
     "Event",
@@ -119,17 +130,21 @@ __all__ = [
     "ObjectEvent",
     "ObjectStream",
     "OverloadedError",
+    "PausedRun",
     "Prices",
     "ProviderData",
     "QuotaError",
     "RateLimitError",
     "Request",
+    "ResultRequiredEvent",
     "RetryEvent",
     "Run",
     "RunResult",
     "Step",
     "StepFinishEvent",
     "Stop",
+    "Store",
+    "StoreError",
     "StreamInterrupted",
     "SyncObjectStream",
     "Text",

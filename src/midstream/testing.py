@@ -33,6 +33,10 @@ _Item: TypeAlias = Delta | Exception | asyncio.Event
 _Reply: TypeAlias = _Item | Iterable[_Item]
 
 
+class _ScriptEnded(UsageError, AssertionError):
+    """An assertion too, so that it fails the test even when it is a sub-agent's."""
+
+
 @contextmanager
 def override(model: Model) -> Iterator[None]:
     """Answer every agent's requests with `model`, in this thread and the tasks that it starts."""
@@ -84,7 +88,7 @@ class ScriptedModel:
             # A request can hold replies that this model never gave, such as a gadget's closing words.
             given = 1 + max(given, sum(message.role == "assistant" for message in request.messages))
             if given > len(replies):
-                raise UsageError(f"The history has {len(replies)} replies, and the run asked for one more.")
+                raise _ScriptEnded(f"The history has {len(replies)} replies, and the run asked for one more.")
             return _replayed(replies[given - 1], request)
 
         return cls(next_reply)
@@ -117,7 +121,7 @@ class ScriptedModel:
         elif len(self.requests) <= len(self._replies):
             reply = self._replies[len(self.requests) - 1]
         else:
-            raise UsageError(f"The script has no reply for request {len(self.requests)}. Add one to it.")
+            raise _ScriptEnded(f"The script has no reply for request {len(self.requests)}. Add one to it.")
         if isinstance(reply, str):
             return re.findall(r"\S+\s*|\s+", reply)
         return reply if isinstance(reply, Iterable) else [reply]

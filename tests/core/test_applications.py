@@ -181,7 +181,7 @@ async def test_a_run_that_would_have_ended_answers_a_sent_message(moment):
 @pytest.mark.parametrize("ending", ["max_steps", "cancelled", "paused"])
 async def test_a_message_that_cannot_be_answered_now_is_kept_for_later(ending):
     probe = Probe("pay", needs_approval=ending == "paused")
-    agent = scripted(PAY, "Done", gadgets=[probe.gadget], max_steps=1)
+    agent = scripted(PAY, "Done", gadgets=[probe.gadget], max_steps=2 if ending == "paused" else 1)
     run = agent.run("Go")
     async for event in run:
         if event.type == "gadget_call":

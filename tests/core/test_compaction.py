@@ -95,7 +95,6 @@ async def test_ids_stay_unique_across_compactions_and_runs(label):
         result = await agent.run("Read", history=history)
         history, ids = History.from_json(result.history.to_json()), ids + result.tool_calls
     assert len({made.invocation_id for made in ids}) == 20 > len([m for m in history.messages if m.calls])
-    assert '"version":1' in history.to_json()
 
 
 async def test_old_pictures_go_before_old_text():

@@ -16,16 +16,10 @@ V2 = (Path(__file__).parent / "stored" / "history-v2.json").read_text(encoding="
 
 def test_version_1_opens_whole():
     history = History.from_json(V1)
-    assert json.loads(history.to_json()) == json.loads(V1)
+    assert json.loads(history.to_json()) == json.loads(V1) | {"version": 3}
     kinds = {part.type for message in history.messages for part in message.parts}
     assert kinds == {"text", "image", "provider_data", "gadget_call", "gadget_result"}
     assert pickle.loads(pickle.dumps(history)) == history
-
-
-def test_a_pickle_from_the_release_of_version_1_opens_whole():
-    history = pickle.loads((Path(__file__).parent / "stored" / "history-v1.pickle").read_bytes())
-    assert json.loads(history.to_json()) == json.loads(V1)
-    assert history.waiting == History.from_json(V1).waiting != ()
 
 
 async def test_version_1_resumes():
@@ -47,7 +41,7 @@ async def test_version_1_resumes():
 
 def test_version_2_opens_whole():
     history = History.from_json(V2)
-    assert json.loads(history.to_json()) == json.loads(V2)
+    assert json.loads(history.to_json()) == json.loads(V2) | {"version": 3}
     kinds = {part.type for message in history.messages for part in message.parts}
     assert kinds == {"text", "image", "document", "citation", "provider_data", "gadget_call", "gadget_result"}
     assert [message.by_library for message in history.messages if message.role == "user"] == [
@@ -76,14 +70,11 @@ async def test_version_2_resumes():
     assert told(billing).endswith("Any news?")
 
 
-async def test_a_history_with_nothing_new_is_written_as_version_1():
+async def test_version_1_knows_the_librarys_notes_by_their_words():
     result = await scripted("No.", "1").run("[Note: quick] Count.", output=int)
     assert [message.by_library for message in result.history.messages] == [False, False, True, False]
-    assert (json.loads(result.history.to_json())["version"], "by_library" in result.history.to_json()) == (
-        1,
-        False,
-    )
-    assert History.from_json(result.history.to_json()) == result.history
+    old = result.history.to_json().replace('"version":3', '"version":1').replace(',"by_library":true', "")
+    assert History.from_json(old) == result.history
 
 
 @pytest.mark.parametrize(
@@ -119,7 +110,7 @@ def changed(change):
 DAMAGE = {
     "not JSON": V1[:500],
     "no format version": "[]",
-    "Upgrade midstream": changed(lambda data: data.update(version=3)),
+    "Upgrade midstream": changed(lambda data: data.update(version=4)),
     "messages/0/role": changed(lambda data: data["messages"][0].update(role="robot")),
     "has no result before": changed(lambda data: data["messages"].pop(3)),
     "result for no open call": changed(lambda data: data["messages"].pop(2)),

@@ -171,3 +171,27 @@ async def test_a_call_of_it_can_wait_in_a_pause():
     history = History.from_json(paused.history.to_json())
     done = await scripted("Done", gadgets=gadgets).run(history=history, answers={"p": True})
     assert "4711" in done.gadget_results[-1].text
+
+
+async def test_it_is_offered_in_the_very_request_that_compaction_shortened():
+    agent = scripted(
+        *[call("page")] * 24, "Done", gadgets=[page], max_steps=30, context_window=20_000, native=True
+    )
+    await agent.run("Go")
+    cut = [any(r.whole for m in request.messages for r in m.results) for request in agent.model.requests]
+    assert cut == [request.gadgets[-1].name == "ReadResult" for request in agent.model.requests]
+    assert any(cut)
+
+
+async def test_what_a_hook_keeps_out_of_requests_is_not_read():
+    class Hide(Hook):
+        def before_request(self, request):
+            def hidden(part):
+                return part.with_text("Hidden.") if part.type == "gadget_result" else part
+
+            return replace(
+                request, messages=tuple(replace(m, parts=(*map(hidden, m.parts),)) for m in request.messages)
+            )
+
+    result = await scripted(FETCH, SEARCH, "Done", gadgets=[log], hooks=[Hide()]).run("Go")
+    assert result.gadget_results[1].text == "[No match.]"

@@ -113,7 +113,7 @@ import sys, midstream
 from midstream.testing import ScriptedModel
 midstream.Agent(ScriptedModel(["Hi"])).run("Go").wait()
 heavy = "aiohttp genai_prices rich typer prompt_toolkit jsonschema chardet"
-heavy += " opentelemetry mistralrs mcp temporalio"
+heavy += " opentelemetry xllamacpp mcp temporalio"
 print([name for name in heavy.split() if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

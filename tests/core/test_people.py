@@ -1,7 +1,6 @@
 """Questions, approvals, pausing and resuming."""
 
 import asyncio
-import json
 import os
 import subprocess
 import sys
@@ -256,7 +255,7 @@ async def test_a_new_prompt_denies_what_is_pending(paused):
     [
         ({"x": True}, "unknown"),
         ({"free": True}, "already answered"),
-        ({"a": "yes"}, "True or False"),
+        ({"a": 1}, "True or False"),
         ({"q": True}, "a string"),
     ],
 )
@@ -354,7 +353,6 @@ async def test_a_paused_run_finishes_in_another_process_on_another_wire():
     assert (probe.ran, other.stderr) == (["c"], "")
     assert sorted(other.stdout.splitlines()) == ["Done", "ran a", "ran b"]
     assert server.requests[1].results == ["paid", "paid", "Red", "did c"]
-    assert json.loads(result.history.to_json())["version"] == 1
 
 
 async def test_a_finish_outlasts_a_pause_in_its_step():

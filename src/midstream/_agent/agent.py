@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
 from typing_extensions import TypeForm, TypeVar
 
-from midstream._agent.background import run_sync
 from midstream._agent.client import default_client
 from midstream._agent.delegation import handoff_gadget, sub_agent_gadget
 from midstream._agent.handlers import EventHandlers, collect_text, run_with_handlers
@@ -36,25 +35,28 @@ from midstream._agent.settings import (
 )
 from midstream._core.checks import check_function, check_kind, check_names
 from midstream._core.errors import UsageError
-from midstream._core.history import History
-from midstream._core.messages import Prompt, prompt_message
+from midstream._core.history import History, check_history
+from midstream._core.messages import Message, Prompt, prompt_message
 from midstream._core.model import Markers, Model
 from midstream._core.results import RunResult, require_done
+from midstream._engine.background import run_sync
 from midstream._engine.calls.host import CallHost
-from midstream._engine.calls.people import Answerer, Approver
-from midstream._engine.context.conversation import Conversation
-from midstream._engine.driver import Driver
+from midstream._engine.calls.requests import Answerer, Approver
+from midstream._engine.configure import require_gadgets
+from midstream._engine.driver import Driver, Start
 from midstream._engine.hooks import Hook, check_hook
+from midstream._engine.ledger import Budget
 from midstream._engine.output.types import OutputType, output_type
 from midstream._engine.plan import Plan, Profile, model_override
 from midstream._engine.toolbox import Toolbox
 from midstream._gadget import Gadget
 from midstream._gadget.gadget import GadgetOptions
 from midstream._gadget.sets import GadgetSet
+from midstream._store.conversation import Conversation
 
 if TYPE_CHECKING:
     from midstream._agent.midstream import Midstream
-    from midstream._engine.scripts import RunScript
+    from midstream._scripts.gadget import RunScript
 
 T = TypeVar("T", default=Any)
 
@@ -83,7 +85,7 @@ class Agent:
         hooks: Applied in order.
         approve: Gets a call. Returns True, or else False or the reason for denying it.
         ask_human: Gets a question, and returns the answer.
-        max_cost: US dollars. The run stops between steps once it has spent them.
+        max_cost: US dollars, or a `Budget` that runs share. A run stops between steps once they are spent.
         prices: For a model that the price library lacks. For several, a dict by their names.
         context_window: Tokens, for a model that the price library lacks.
         fallbacks: Models that take over in order, once one's retries are spent or its key is refused.
@@ -110,7 +112,7 @@ class Agent:
     hooks: Sequence[Hook] = ()
     approve: Approver | None = None
     ask_human: Answerer | None = None
-    max_cost: float | None = None
+    max_cost: float | Budget | None = None
     prices: PriceList | None = None
     context_window: int | None = None
     fallbacks: Sequence[str | Model] = ()
@@ -133,6 +135,7 @@ class Agent:
         for hook in hooks:
             check_hook(hook)
         client = self.client or default_client()
+        client._expect(self.model, *fallbacks, self.summarize)
         profile = Profile(
             models=(self.model, *fallbacks),
             find_model=client._access.model,
@@ -201,21 +204,24 @@ class Agent:
         prompt: Prompt | None = None,
         *,
         history: History | None = None,
+        conversation: Conversation | None = None,
         output: Any = None,
         deps: Any = None,
         answers: Answers | None = None,
     ) -> Run[Any]:
-        """A run, which starts when it is consumed. `answers` settle the requests of a paused history."""
-        return self._run(
-            self._conversation(prompt, history, answers),
-            None if output is None else output_type(output),
-            deps,
-        )
+        """A run, which starts when it is consumed.
 
-    async def compact(self, history: History, *, deps: Any = None) -> History:
+        It goes on from a `history`, or on a stored `conversation`. `answers` settle the requests of a pause.
+        """
+        start = self._start(prompt, history, conversation, answers)
+        return self._run(start, None if output is None else output_type(output), deps)
+
+    async def compact(
+        self, history: History | None = None, *, conversation: Conversation | None = None, deps: Any = None
+    ) -> History:
         """A shorter history, as if it had filled the window. One that is paused comes back as it is."""
-        conversation = Conversation(history, None, None, continues=False)
-        return (await self._run(conversation, None, deps, only_compact=True)).history
+        start = self._start(None, history, conversation, None)._replace(prompt=None, only_compact=True)
+        return (await self._run(start, None, deps)).history
 
     async def ask_and_collect(self, prompt: Prompt | None = None, **options: Unpack[RunOptions]) -> str:
         """All the text of a run. Raises `IncompleteRun` unless it ends `done`."""
@@ -227,13 +233,16 @@ class Agent:
         handlers: EventHandlers | None = None,
         *,
         history: History | None = None,
+        conversation: Conversation | None = None,
         deps: Any = None,
         answers: Answers | None = None,
         **more: Unpack[EventHandlers],
     ) -> RunResult[None]:
         """Run, and call a handler for each event."""
         return await run_with_handlers(
-            self.run(prompt, history=history, deps=deps, answers=answers), handlers, **more
+            self.run(prompt, history=history, conversation=conversation, deps=deps, answers=answers),
+            handlers,
+            **more,
         )
 
     @overload
@@ -264,9 +273,11 @@ class Agent:
             output.require_forgettable(has_check=self.check is not None)
         steps = _OBJECT_STEPS if isinstance(self.max_steps, DefaultSteps) else self.max_steps
         agent = self.with_options(max_steps=options.get("max_steps", steps))
-        conversation = agent._conversation(messages, options.get("history"), options.get("answers"))
+        start = self._start(
+            messages, options.get("history"), options.get("conversation"), options.get("answers")
+        )
         return ObjectStream(
-            agent._run(conversation, output, options.get("deps"), keep_elements=keep_elements), on_step_finish
+            agent._run(start, output, options.get("deps"), keep_elements=keep_elements), on_step_finish
         )
 
     @overload
@@ -332,7 +343,7 @@ class Agent:
 
         With an `output` type, its result is the validated object.
         """
-        return sub_agent_gadget(self, None if output is None else output_type(output), options)
+        return sub_agent_gadget(self._run, None if output is None else output_type(output), options)
 
     def as_handoff(
         self: Agent | Callable[[], Agent | Awaitable[Agent]], **options: Unpack[GadgetOptions]
@@ -343,32 +354,41 @@ class Agent:
         """
         return handoff_gadget(self, options)
 
-    def _conversation(
-        self, prompt: Prompt | None, history: History | None, answers: Answers | None
-    ) -> Conversation:
-        conversation = Conversation(
-            history, self._prompt if prompt is None and not answers else prompt, answers
-        )
-        if (
-            conversation.open_step
-            and (answers or not conversation.prompt)
-            and not conversation.stored.handoffs
-        ):
-            conversation.open_step.require_gadgets(self._profile.toolbox.gadgets)
-        return conversation
+    def _start(
+        self,
+        prompt: Prompt | None,
+        history: History | None,
+        conversation: Conversation | None,
+        answers: Answers | None,
+    ) -> Start:
+        check_kind("answers", answers, Mapping | None, "a dict from invocation ids to answers")
+        check_kind("conversation", conversation, Conversation | None, "what store.conversation(id) gives")
+        if history is not None:
+            if not (isinstance(history, History) and all(isinstance(m, Message) for m in history.messages)):
+                raise UsageError(
+                    f"history must be a History of Messages; got {type(history).__name__}. "
+                    "Use result.history, History.from_json(text) or History.from_messages([...])."
+                )
+            check_history(history)
+        elif answers and conversation is None:
+            raise UsageError(
+                "answers settle a paused run. Pass its conversation=, or history=result.history."
+            )
+        prompt = self._prompt if prompt is None and not answers else prompt
+        message = None if prompt is None else prompt_message(prompt)
+        return Start(message, dict(answers or {}), history, conversation._journal() if conversation else None)
 
     def _run(
         self,
-        conversation: Conversation,
+        start: Start,
         output: OutputType | None,
         deps: Any,
         *,
         outer: CallHost | None = None,
         keep_elements: bool = True,
-        only_compact: bool = False,
         hooks: tuple[Hook, ...] = (),
     ) -> Run[Any]:
-        if deps is None and not only_compact:
+        if deps is None and not start.only_compact:
             self._profile.warn_of_missing_deps()
         override = model_override.get()
         plan = Plan(
@@ -383,12 +403,16 @@ class Agent:
             override=override,
             hooks=hooks,
         )
-        return Run(self, Driver(plan, conversation, only_compact=only_compact))
+        driver = Driver(plan, start)
+        state, toolbox = driver.log.state, self._profile.toolbox
+        if state.step and not (state.handoffs or start.only_compact or toolbox.can_grow):
+            require_gadgets(state.step, toolbox.gadgets)
+        return Run(self, driver)
 
 
 def _run_script(gadgets: Sequence[Gadget]) -> RunScript:
     try:
-        from midstream._engine.scripts import RunScript
+        from midstream._scripts.gadget import RunScript
     except ImportError as error:
         raise UsageError(
             f"scripts=True needs midstream's 'scripts' extra ({error}). "

@@ -8,7 +8,14 @@ from typing import Any, TypedDict, Unpack
 
 from midstream._agent.run import Run
 from midstream._core.checks import check_function, check_kind, check_names
-from midstream._core.events import ApprovalRequiredEvent, Event, HumanInputRequiredEvent, RetryEvent
+from midstream._core.events import (
+    ApprovalRequiredEvent,
+    Event,
+    HumanInputRequiredEvent,
+    OpenRequest,
+    ResultRequiredEvent,
+    RetryEvent,
+)
 from midstream._core.messages import GadgetCall, GadgetResult
 from midstream._core.results import Output, RunResult, require_done
 from midstream._gadget.invocation import awaited, call_unblocked
@@ -17,7 +24,7 @@ from midstream._gadget.invocation import awaited, call_unblocked
 class EventHandlers(TypedDict, total=False):
     """What to call for each event, sync or async. `on_other` gets every event that has no handler.
 
-    What the handler of a question or an approval returns is the answer, unless it is None.
+    What the handler of a request returns is the answer, unless it is None.
     """
 
     on_text: Callable[[str], object] | None
@@ -25,6 +32,7 @@ class EventHandlers(TypedDict, total=False):
     on_gadget_result: Callable[[GadgetResult], object] | None
     on_human_input_required: Callable[[HumanInputRequiredEvent], object] | None
     on_approval_required: Callable[[ApprovalRequiredEvent], object] | None
+    on_result_required: Callable[[ResultRequiredEvent], object] | None
     on_retry: Callable[[RetryEvent], object] | None
     on_other: Callable[[Event], object] | None
 
@@ -44,17 +52,19 @@ async def run_with_handlers(
     for name, handler in given.items():
         check_function(name, handler)
     by_type = {name.removeprefix("on_"): handler for name, handler in given.items() if handler}
-    people, events = run._driver.people, aiter(run)
+    requests, events = run._driver.requests, aiter(run)
     async with run:
         async for event in events:
             handler = by_type.get(event.type)
             if handler is None:
                 if "other" in by_type:
                     await awaited(by_type["other"](event))
-            elif event.type == "human_input_required" or event.type == "approval_required":
+            elif isinstance(event, OpenRequest):
                 answer = await call_unblocked(handler, event)  # it may block, on input() say
-                if answer is not None and people.is_open(event):
-                    people.answer(event.invocation_id, event.type, answer)
+                if answer is not None and requests.is_open(event):
+                    requests.answer(
+                        event.invocation_id, answer, is_approval=event.type == "approval_required"
+                    )
             else:
                 argument = getattr(event, _ARGUMENT[event.type]) if event.type in _ARGUMENT else event
                 if (returned := handler(argument)) is not None:

@@ -9,7 +9,6 @@ from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from midstream._agent.agent import Agent
-from midstream._agent.background import Stream
 from midstream._agent.client import Client, default_client
 from midstream._agent.run import Run
 from midstream._core.errors import StreamInterrupted
@@ -17,6 +16,7 @@ from midstream._core.history import History
 from midstream._core.messages import Prompt
 from midstream._core.model import Model
 from midstream._core.results import require_done
+from midstream._engine.background import Stream
 
 P = ParamSpec("P")
 R = TypeVar("R")

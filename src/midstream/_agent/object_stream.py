@@ -8,12 +8,12 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Seque
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, overload
 
-from midstream._agent.background import Stream, run_sync
 from midstream._agent.run import Run
 from midstream._core.errors import IncompleteRun, StreamInterrupted, UsageError
 from midstream._core.events import Event
 from midstream._core.messages import GadgetCall
 from midstream._core.results import Output, RunResult, require_done
+from midstream._engine.background import Stream, run_sync
 from midstream._engine.feed import wake
 from midstream._gadget.invocation import awaited
 from midstream._parsing.partial_json import PartialJson
@@ -99,9 +99,9 @@ class ObjectStream(Generic[Output]):
     def cancel(self) -> None:
         self._run.cancel()
         with suppress(RuntimeError):  # its loop has closed
-            self._pump.get_loop().call_soon_threadsafe(self._unbound)
+            self._pump.get_loop().call_soon_threadsafe(self._stop_backpressure)
 
-    def _unbound(self) -> None:
+    def _stop_backpressure(self) -> None:
         """Nobody is going to make room."""
         self._bounded = False
         self._room.set()
@@ -151,7 +151,7 @@ class ObjectStream(Generic[Output]):
 
     async def _outcome(self, pick: Callable[[RunResult[Output]], Any]) -> Any:
         self._require_own_loop()
-        self._unbound()
+        self._stop_backpressure()
         try:
             await asyncio.wait([self._pump])
         finally:

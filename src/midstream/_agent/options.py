@@ -13,14 +13,16 @@ from midstream._core.checks import check_function, check_kind, check_names, chec
 from midstream._core.errors import UsageError, did_you_mean
 from midstream._core.history import History
 from midstream._core.model import Markers, Model
-from midstream._engine.calls.people import Answerer, Approver
+from midstream._engine.calls.requests import Answerer, Approver
 from midstream._engine.hooks import Hook
+from midstream._engine.ledger import Budget
+from midstream._store.conversation import Conversation
 
 if TYPE_CHECKING:
     from midstream._agent.agent import Agent
     from midstream._agent.midstream import Midstream
 
-Answers = Mapping[str, str | bool]
+Answers = Mapping[str, Any]
 Schema = dict[str, Any]  # a JSON Schema, or the field shorthand
 SystemPrompt = str | Callable[..., str | Awaitable[str | None] | None]
 
@@ -41,6 +43,7 @@ _OTHER_LIBRARIES = {
 
 class RunOptions(TypedDict, total=False):
     history: History | None
+    conversation: Conversation | None
     deps: Any
     answers: Answers | None
 
@@ -71,7 +74,7 @@ class AgentOptions(TypedDict, total=False):
     hooks: Sequence[Hook]
     approve: Approver | None
     ask_human: Answerer | None
-    max_cost: float | None
+    max_cost: float | Budget | None
     prices: PriceList | None
     context_window: int | None
     fallbacks: Sequence[str | Model]
@@ -138,5 +141,6 @@ def check_settings(agent: Agent) -> None:
         check_number(
             name, getattr(agent, name), whole=True, optional=name in ("max_tokens", "context_window")
         )
-    for name in ("temperature", "max_cost"):
-        check_number(name, getattr(agent, name), zero=True)
+    check_number("temperature", agent.temperature, zero=True)
+    if not isinstance(agent.max_cost, Budget):
+        check_number("max_cost", agent.max_cost, zero=True)

@@ -9,12 +9,13 @@ from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, 
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Generic, Self
 
-from midstream._agent.background import Stream, run_sync
 from midstream._core.errors import UsageError
 from midstream._core.events import Event
 from midstream._core.messages import Prompt, prompt_message
 from midstream._core.results import Output, RunResult
+from midstream._engine.background import Stream, run_sync
 from midstream._engine.driver import Driver
+from midstream._engine.state.answers import Approve
 
 if TYPE_CHECKING:
     from midstream._agent.agent import Agent
@@ -43,6 +44,7 @@ class Run(Generic[Output]):
 
     def cancel(self) -> None:
         """Stop the run: close its connection, cancel its gadgets and kill their processes."""
+        self._driver.feed.stopping = True  # from now on no call starts, even if this is another thread
         if self._task is None or self._thread == threading.get_ident():
             self._driver.stop()
         elif not self._task.done():
@@ -51,19 +53,19 @@ class Run(Generic[Output]):
 
     def send(self, prompt: Prompt) -> None:
         """Add a user's message before the next request. Raises `UsageError` once the run has ended."""
-        self._driver.state.inbox.put(prompt_message(prompt))
+        self._driver.send(prompt_message(prompt))
 
-    def answer(self, invocation_id: str, text: str) -> None:
-        """Answer a `human_input_required` event."""
-        self._driver.people.answer(invocation_id, "human_input_required", text)
+    def answer(self, invocation_id: str, text: Any) -> None:
+        """Answer a `human_input_required` event, or give a `result_required` one its value."""
+        self._driver.requests.answer(invocation_id, text, is_approval=False)
 
-    def approve(self, invocation_id: str) -> None:
-        """Let the call of an `approval_required` event run."""
-        self._driver.people.answer(invocation_id, "approval_required", True)
+    def approve(self, invocation_id: str, parameters: dict[str, Any] | None = None) -> None:
+        """Let the call of an `approval_required` event run, with other `parameters` if they are given."""
+        self._driver.requests.answer(invocation_id, Approve(parameters), is_approval=True)
 
     def deny(self, invocation_id: str, reason: str = "") -> None:
         """Refuse the call of an `approval_required` event. The model reads the reason."""
-        self._driver.people.answer(invocation_id, "approval_required", str(reason or ""))
+        self._driver.requests.answer(invocation_id, str(reason or ""), is_approval=True)
 
     def __aiter__(self) -> AsyncIterator[Event]:
         self._claim(asyncio.current_task())
@@ -111,7 +113,7 @@ class Run(Generic[Output]):
         return self._task
 
     async def _batches(self) -> AsyncGenerator[Sequence[Event], None]:
-        feed, people = self._driver.feed, self._driver.people
+        feed, requests = self._driver.feed, self._driver.requests
         if self._start().get_loop() is not asyncio.get_running_loop():
             raise UsageError("This run was started on another event loop. Read it there, with `async for`.")
         feed.attach_reader()
@@ -119,10 +121,10 @@ class Run(Generic[Output]):
             while feed.events or not feed.closed:
                 if not feed.events:
                     await feed.arrival()
-                elif people.open:
+                elif requests.open:
                     for event in feed.take():
                         yield (event,)
-                        people.pass_over(event)
+                        requests.pass_over(event)
                 else:
                     yield feed.take()
         finally:
@@ -143,7 +145,7 @@ class Run(Generic[Output]):
         # A reader that waits for the end cannot take more events or answer, so it is no longer waited for.
         if self._reader is None or (self._reader is caller and not driver.stopping):
             driver.feed.drop_reader()
-            driver.people.pass_over_all()
+            driver.requests.pass_over_all()
         driver.feed.outpace_reader()
         try:
             if not task.done():

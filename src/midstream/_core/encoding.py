@@ -1,16 +1,22 @@
 """How our values become JSON, and text that JSON can carry."""
 
 import dataclasses
-from typing import Any, TypeVar, get_args
+from functools import lru_cache
+from typing import Any, Literal, TypeAlias, get_args
 
 from pydantic_core import core_schema, to_json
 
-Kind = TypeVar("Kind", bound=type)
-
-# Marks on fields. A sparse one is left out of JSON while it has its default, so that older readers never
-# meet it. A transient one is always left out.
+# Marks on fields. A sparse one is left out of JSON while it has its default. A transient one is always left
+# out, and a stored one is left out of events and results, but kept in a history.
 SPARSE = {"json": "sparse"}
 TRANSIENT = {"json": "transient"}
+STORED = {"json": "stored"}
+
+# In a log, every field is sparse.
+Form: TypeAlias = Literal["shown", "history", "log"]
+
+_SCALARS = {str, int, float, bool, type(None), dict}
+_ALWAYS = object()
 
 
 class ByType:
@@ -22,25 +28,37 @@ class ByType:
         return core_schema.tagged_union_schema(members, "type")
 
 
-def plain(value: Any) -> Any:
+def plain(value: Any, form: Form = "shown") -> Any:
     """`value` as dicts and lists. A class with a `type` tag leads with it; private fields are left out."""
+    if type(value) in _SCALARS:
+        return value
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [plain(item, form) for item in value]
     if isinstance(value, BaseException):
         return {"type": type(value).__name__, "message": str(value)}
-    if not dataclasses.is_dataclass(value):
+    kind: type = type(value)
+    if (layout := _layout(kind, form)) is None:
         return value
-    names = getattr(value, "_json_fields", None) or [
-        field.name for field in dataclasses.fields(value) if _is_written(field, value)
-    ]
-    fields = {name: plain(getattr(value, name)) for name in names}
-    return {"type": value.type, **fields} if hasattr(value, "type") else fields
+    data = {"type": value.type} if hasattr(kind, "type") else {}
+    for name, default in layout:
+        if (item := getattr(value, name)) is not default and (default is _ALWAYS or item != default):
+            data[name] = plain(item, form)
+    return data
 
 
-def _is_written(field: dataclasses.Field[Any], owner: object) -> bool:
-    if mark := field.metadata.get("json"):
-        return bool(mark == "sparse" and getattr(owner, field.name) != field.default)
-    return not field.name.startswith("_")
+@lru_cache(maxsize=512)
+def _layout(kind: type, form: Form) -> list[tuple[str, object]] | None:
+    """The fields of a dataclass that are written, each with the value at which it is left out."""
+    if not dataclasses.is_dataclass(kind):
+        return None
+    if names := getattr(kind, "_json_fields", None):
+        return [(name, _ALWAYS) for name in names]
+    layout = []
+    for field in dataclasses.fields(kind):
+        mark = field.metadata.get("json")
+        if not (field.name.startswith("_") or mark == "transient" or (mark, form) == ("stored", "shown")):
+            layout.append((field.name, field.default if mark or form == "log" else _ALWAYS))
+    return layout
 
 
 class Serializable:
@@ -49,17 +67,6 @@ class Serializable:
     def to_json(self) -> str:
         """This value as one line of JSON."""
         return to_json(plain(self), fallback=str, inf_nan_mode="null").decode()
-
-
-def with_older_pickles(kind: Kind) -> Kind:
-    """A dataclass with slots is pickled as a list of its fields. An earlier release's lacks the last ones."""
-
-    def restore(self: Any, state: list[Any]) -> None:
-        for place, field in enumerate(dataclasses.fields(self)):
-            object.__setattr__(self, field.name, state[place] if place < len(state) else field.default)
-
-    kind.__setstate__ = restore  # type: ignore[attr-defined]
-    return kind
 
 
 def well_formed(text: str) -> str:

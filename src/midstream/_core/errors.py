@@ -7,6 +7,8 @@ MidstreamError
 ├── LimitExceeded
 ├── IncompleteRun
 ├── InvalidOutput
+├── ConversationBusy
+├── StoreError
 └── ModelError
     ├── AuthenticationError
     ├── QuotaError
@@ -66,6 +68,14 @@ class InvalidOutput(MidstreamError):
     def __init__(self, message: str, *, text: str = "") -> None:
         super().__init__(message)
         self.text = text
+
+
+class ConversationBusy(MidstreamError):
+    """Another run has the conversation."""
+
+
+class StoreError(MidstreamError):
+    """A store cannot be reached or written, or is damaged or newer than this release."""
 
 
 class ModelError(MidstreamError):

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from midstream._core.encoding import Serializable
+from midstream._core.encoding import SPARSE, Serializable
 from midstream._core.errors import MidstreamError
-from midstream._core.messages import Citation, GadgetCall, GadgetResult, Message
+from midstream._core.history import Wait
+from midstream._core.messages import Citation, GadgetCall, GadgetResult, Message, copied
 from midstream._core.model import HostedCall
 from midstream._core.results import RunResult, Step
 
@@ -66,13 +67,14 @@ class GadgetCallEvent(Serializable):
 
 @dataclass(frozen=True, slots=True)
 class GadgetProgressEvent(Serializable):
-    """What a running gadget reports. From a sub-agent, `event` is its own event."""
+    """What a running gadget reports. From a sub-agent, `event` is its own event. `data` is JSON data."""
 
     type: ClassVar[Literal["gadget_progress"]] = "gadget_progress"
     gadget_name: str
     invocation_id: str
     message: str
     event: Event | None = None
+    data: Any = field(default=None, metadata=SPARSE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +108,18 @@ class ApprovalRequiredEvent(Serializable):
     """A call waits for a person's decision. Give it with `run.approve` or `run.deny`."""
 
     type: ClassVar[Literal["approval_required"]] = "approval_required"
+    call: GadgetCall
+
+    @property
+    def invocation_id(self) -> str:
+        return self.call.invocation_id
+
+
+@dataclass(frozen=True, slots=True)
+class ResultRequiredEvent(Serializable):
+    """A call of a gadget with no `execute` waits for someone to run it. Give its value to `run.answer`."""
+
+    type: ClassVar[Literal["result_required"]] = "result_required"
     call: GadgetCall
 
     @property
@@ -209,6 +223,7 @@ Event: TypeAlias = (
     | Citation
     | HumanInputRequiredEvent
     | ApprovalRequiredEvent
+    | ResultRequiredEvent
     | ObjectEvent
     | RetryEvent
     | UserMessageEvent
@@ -219,4 +234,16 @@ Event: TypeAlias = (
 )
 
 # What a run can be waiting for.
-OpenRequest: TypeAlias = ApprovalRequiredEvent | HumanInputRequiredEvent
+OpenRequest: TypeAlias = ApprovalRequiredEvent | HumanInputRequiredEvent | ResultRequiredEvent
+
+WAIT_OF_REQUEST: dict[str, Wait] = {
+    "approval_required": "approval",
+    "human_input_required": "question",
+    "result_required": "result",
+}
+
+
+def request_for(wait: Wait, call: GadgetCall) -> OpenRequest:
+    if wait == "question":
+        return HumanInputRequiredEvent(str(call.parameters.get("question")), copied(call))
+    return ResultRequiredEvent(copied(call)) if wait == "result" else ApprovalRequiredEvent(copied(call))

@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from pydantic_core import ValidationError, to_json
 
 from midstream._core.checks import check_kind
-from midstream._core.encoding import SPARSE, Serializable, plain, with_older_pickles
+from midstream._core.encoding import SPARSE, Serializable, plain
 from midstream._core.errors import HistoryError, UsageError
 from midstream._core.media import Document, Image
 from midstream._core.messages import (
@@ -22,8 +22,12 @@ from midstream._core.messages import (
     Message,
     ProviderData,
     Text,
+    copied,
     prompt_message,
 )
+from midstream._core.usage import Usage
+
+Wait: TypeAlias = Literal["approval", "question", "result", "approved"]
 
 # Format 1 does not say who wrote a message, so the library's notes are known by their words.
 _FORMAT_1_NOTE = re.compile(
@@ -39,37 +43,54 @@ _PARTS_OF_ROLE: dict[str, tuple[type, ...]] = {
 }
 
 
-@with_older_pickles
 @dataclass(frozen=True, slots=True)
 class HeldCall:
     """A call that a pause holds, exactly as a person was shown it.
 
-    It is waiting for an `approval`, waiting for the answer to its `question`, or `approved` and waiting for
-    its turn. Or it is a sub-agent or a script that has `paused` part-way, with a `history` of its own.
+    It is waiting for an `approval`, for the answer to its `question` or for someone else's `result`, or is
+    `approved` and waiting for its turn. Or it is a sub-agent or a script that has `paused` part-way, with a
+    `history` of its own. It is `edited` if a person changed its parameters.
     """
 
     call: GadgetCall
-    state: Literal["approval", "question", "approved", "paused"]
+    state: Wait | Literal["paused"]
     history: History | None = field(default=None, metadata=SPARSE)
+    edited: bool = field(default=False, metadata=SPARSE)
 
 
-@with_older_pickles
+@dataclass(frozen=True, slots=True)
+class PausedRun:
+    """What a run had used when it paused. `key` makes its calls' idempotency keys.
+
+    For a sub-agent or a script, `effects` has the start of each result that its parent must be told of.
+    """
+
+    key: str = field(default="", compare=False)
+    steps: int = 0
+    steps_with_calls: int = 0
+    repairs: int = 0
+    usage: Usage = Usage()  # noqa: RUF009
+    cost: float | None = None
+    effects: tuple[GadgetResult, ...] = field(default=(), metadata=SPARSE)
+
+
 @dataclass(frozen=True, slots=True)
 class History(Serializable):
     """The messages so far. Only the last reply can have calls with no result: a run takes them up.
 
     `held` and `closing_words` belong to that open step. The latter is what a gadget gave `finish`.
     `queued` messages were sent while it was open, and follow it. `handoffs` names the gadgets that lead
-    from the first agent to the one that has the conversation.
+    from the first agent to the one that has the conversation. `run` makes a resumption the same run.
     """
 
-    version: ClassVar[int] = 2
+    version: ClassVar[int] = 3
 
     messages: tuple[Message, ...] = ()
     held: tuple[HeldCall, ...] = ()
     closing_words: str | None = None
     queued: tuple[Message, ...] = field(default=(), metadata=SPARSE)
     handoffs: tuple[str, ...] = field(default=(), metadata=SPARSE)
+    run: PausedRun | None = field(default=None, metadata=SPARSE)
 
     @property
     def waiting(self) -> tuple[HeldCall, ...]:
@@ -77,19 +98,16 @@ class History(Serializable):
         found: list[HeldCall] = []
         for held in self.held:
             if held.history:
-                found += (
-                    replace(inner, call=nested(held.call, inner.call)) for inner in held.history.waiting
-                )
+                prefix = f"{held.call.invocation_id}/"
+                found += (replace(inner, call=copied(inner.call, prefix)) for inner in held.history.waiting)
             elif held.state != "approved":
                 found.append(held)
         return tuple(found)
 
     def to_json(self) -> str:
-        """The history as one line of JSON, in the oldest format that can hold it."""
-        data, version = plain(self), 1 if _fits_format_1(self) else 2
-        for message in data["messages"] if version == 1 else ():
-            message.pop("by_library", None)
-        return to_json({"version": version, **data}, fallback=str, inf_nan_mode="null").decode()
+        """The history as one line of JSON."""
+        data = {"version": self.version, **plain(self, "history")}
+        return to_json(data, fallback=str, inf_nan_mode="null").decode()
 
     @classmethod
     def from_json(cls, text: str | bytes) -> History:
@@ -174,24 +192,8 @@ def check_history(history: History) -> None:
         raise _damaged("only a user's message can be queued")
 
 
-def nested(outer: GadgetCall, inner: GadgetCall) -> GadgetCall:
-    """A call of a sub-agent or a script, under the id by which the run above knows it."""
-    return replace(inner, invocation_id=f"{outer.invocation_id}/{inner.invocation_id}")
-
-
 def _reads_as_note(message: Message) -> bool:
     return message.role == "user" and bool(_FORMAT_1_NOTE.match(message.text))
-
-
-def _fits_format_1(history: History) -> bool:
-    parts = (part for message in history.messages for part in message.parts)
-    return not (
-        history.queued
-        or history.handoffs
-        or any(held.history for held in history.held)
-        or any(message.by_library != _reads_as_note(message) for message in history.messages)
-        or any(isinstance(part, Document | Citation) or getattr(part, "attachments", ()) for part in parts)
-    )
 
 
 def _damaged(cause: str) -> HistoryError:

@@ -5,6 +5,8 @@ MAX_CALLS_PER_REPLY = 4_096
 MAX_NESTING = 100
 MAX_MARKER_LINE = 65_536
 MAX_RESULT_CHARACTERS = 200_000
+MAX_SUB_AGENT_DEPTH = 8
+MAX_SUB_AGENTS_AT_ONCE = 2_048
 MAX_MEDIA_BYTES = 50_000_000
 
 # After a stop: how long gadgets may take to clean up, and how long a hook may go on waiting.

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
-from midstream._core.encoding import SPARSE, TRANSIENT, ByType, Serializable, well_formed, with_older_pickles
+from midstream._core.encoding import SPARSE, STORED, TRANSIENT, ByType, Serializable, well_formed
 from midstream._core.errors import UsageError
 from midstream._core.media import Document, Image, Media
 
@@ -73,7 +74,6 @@ class GadgetCall:
         )
 
 
-@with_older_pickles
 @dataclass(frozen=True, slots=True)
 class GadgetResult:
     """A call's one outcome. It has a `result` if its `status` is `ok`, and an `error` otherwise.
@@ -97,8 +97,8 @@ class GadgetResult:
     seconds: float = 0.0
     attachments: tuple[Annotated[Media, ByType], ...] = field(default=(), metadata=SPARSE)
     unexpected: bool = field(default=False, compare=False, repr=False, metadata=TRANSIENT)
-    memo: dict[str, Any] | None = field(default=None, compare=False, repr=False, metadata=SPARSE)
-    whole: str | None = field(default=None, compare=False, repr=False, metadata=SPARSE)
+    memo: dict[str, Any] | None = field(default=None, compare=False, repr=False, metadata=STORED)
+    whole: str | None = field(default=None, compare=False, repr=False, metadata=STORED)
 
     @property
     def text(self) -> str:
@@ -114,6 +114,7 @@ class GadgetResult:
         return replace(self, result=result, error=error, memo=None, whole=None)
 
 
+CallOrResult = TypeVar("CallOrResult", GadgetCall, GadgetResult)
 Part: TypeAlias = Text | Image | Document | Citation | ProviderData | GadgetCall | GadgetResult
 Prompt: TypeAlias = str | Sequence[str | Image | Document]
 
@@ -123,11 +124,13 @@ class Message:
     """One turn. An `assistant` message that makes calls is followed by one `gadget` message of results.
 
     A `user` message is `by_library` when it is a note or a summary of ours, and not the user's words.
+    `id` is the one that a web client gave it.
     """
 
     role: Role
     parts: tuple[Annotated[Part, ByType], ...]
     by_library: bool = field(default=False, metadata=SPARSE)
+    id: str | None = field(default=None, compare=False, repr=False, metadata=STORED)
     _derived: dict[str, tuple[object, Any]] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -146,7 +149,24 @@ class Message:
         return tuple([part for part in self.parts if isinstance(part, GadgetResult)])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Message, (self.role, self.parts, self.by_library)
+        return Message, (self.role, self.parts, self.by_library, self.id)
+
+
+def copied(value: CallOrResult, id_prefix: str = "") -> CallOrResult:
+    """With parameters of its own, so that whoever is handed it cannot change the run's."""
+    parameters, id = _copy_of(value.parameters), id_prefix + value.invocation_id
+    if isinstance(value, GadgetCall):
+        return GadgetCall(value.gadget_name, parameters, id, value.dependencies)
+    return GadgetResult(value.gadget_name, parameters, id, *_rest_of_result(value))
+
+
+_rest_of_result = attrgetter(*(field.name for field in fields(GadgetResult)[3:]))
+
+
+def _copy_of(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _copy_of(value) for key, value in data.items()}
+    return [_copy_of(item) for item in data] if isinstance(data, list) else data
 
 
 def note(text: str) -> Message:
@@ -176,7 +196,9 @@ def each_derived(
     ]
 
 
-def prompt_message(prompt: Prompt, role: Role = "user") -> Message:
+def prompt_message(prompt: Prompt | Message, role: Role = "user") -> Message:
+    if isinstance(prompt, Message) and prompt.role == role:
+        return prompt
     items = prompt if isinstance(prompt, list | tuple) else [prompt]
     parts: list[Part] = []
     for item in items:

@@ -11,11 +11,11 @@ from typing_extensions import TypeVar
 from midstream._core.encoding import Serializable
 from midstream._core.errors import IncompleteRun
 from midstream._core.history import History
-from midstream._core.messages import Citation, GadgetCall, GadgetResult, Message
+from midstream._core.messages import Citation, GadgetCall, GadgetResult, Message, copied
 from midstream._core.usage import Usage
 
 if TYPE_CHECKING:
-    from midstream._core.events import ApprovalRequiredEvent, HumanInputRequiredEvent
+    from midstream._core.events import OpenRequest
 
 Output = TypeVar("Output", covariant=True, default=Any)
 
@@ -46,10 +46,19 @@ class Step(Serializable):
     usage: Usage
     finish_reason: FinishReason
 
+    def _copied(self) -> Step:
+        if not self.calls:
+            return self
+        calls, results = tuple([copied(c) for c in self.calls]), tuple([copied(r) for r in self.results])
+        return Step(self.number, self.text, calls, results, self.usage, self.finish_reason)
+
 
 @dataclass(frozen=True)
 class RunResult(Serializable, Generic[Output]):
-    """How a run ended, and all that it did. `text` is the final reply."""
+    """How a run ended, and all that it did. `text` is the final reply.
+
+    `effects` has the result of every call that started and is not `read_only`, in scripts and sub-agents too.
+    """
 
     _json_fields: ClassVar[tuple[str, ...]] = (
         "stop_reason",
@@ -61,6 +70,7 @@ class RunResult(Serializable, Generic[Output]):
         "steps",
         "pending",
         "citations",
+        "effects",
     )
 
     stop_reason: StopReason
@@ -70,10 +80,11 @@ class RunResult(Serializable, Generic[Output]):
     usage: Usage
     steps: list[Step] = field(repr=False)
     history: History = field(repr=False)
-    pending: list[ApprovalRequiredEvent | HumanInputRequiredEvent]
+    pending: list[OpenRequest]
     _cost: Callable[[], float | None] = field(repr=False, compare=False)
     citations: list[Citation] = field(default_factory=list, repr=False)
     new_messages: list[Message] = field(default_factory=list, repr=False)
+    effects: list[GadgetResult] = field(default_factory=list, repr=False)
 
     @property
     def cost(self) -> float | None:

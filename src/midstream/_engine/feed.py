@@ -20,9 +20,9 @@ class Feed:
         self,
         observers: Sequence[Callable[[Event], object]],
         fail: Callable[[BaseException], None],
-        forward: Callable[[Event], object] | None = None,
+        forward: Callable[[Event], object] | None,
     ) -> None:
-        """`forward` passes a sub-agent's events to the run above."""
+        """`forward` passes a sub-agent's events to the run above, and a stored run's to its journal."""
         self.events: list[Event] = []
         self.wanted = True  # a reader is there, or may still come
         self.divert: Callable[[Event], bool] | None = None  # takes the events that need not wake the reader
@@ -37,8 +37,14 @@ class Feed:
         self._arrival: asyncio.Future[None] | None = None
         self._catching_up: asyncio.Future[None] | None = None
 
+    @classmethod
+    def unread(cls) -> Feed:
+        feed = cls((), lambda _: None, None)
+        feed.wanted = False
+        return feed
+
     def observe_with(self, observers: Sequence[Callable[[Event], object]]) -> None:
-        self._observers = [*observers, *self._forward]
+        self._observers = [*self._forward, *observers]
 
     def put(self, event: Event) -> None:
         if self.wanted and not (self.divert and self.divert(event)):
@@ -60,7 +66,8 @@ class Feed:
 
     def put_progress(self, event: GadgetProgressEvent) -> None:
         if not self.closed and self._progress < _BACKLOG_PROGRESS_CHARACTERS:
-            self._progress += self.wanted * (len(event.message) + _CHARACTERS_PER_EVENT)
+            size = 0 if event.data is None else len(str(event.data))
+            self._progress += self.wanted * (len(event.message) + size + _CHARACTERS_PER_EVENT)
             self.put(event)
 
     def close(self) -> None:
@@ -72,7 +79,7 @@ class Feed:
         return len(self.events) > _BACKLOG_EVENTS
 
     async def reader_caught_up(self) -> None:
-        """Wait for the reader to handle every event. Between steps, that makes leaving a loop exact."""
+        """Wait until every event is handled, so that a `break` stops the run before its next request."""
         if self.backed_up or (self._in_step and self._arrival is None):
             self._catching_up = asyncio.get_running_loop().create_future()
             await self._catching_up

@@ -8,19 +8,17 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from midstream._core.errors import UsageError
 from midstream._core.events import Event
-from midstream._core.messages import GadgetCall, GadgetResult
+from midstream._core.messages import GadgetCall, GadgetResult, copied
 from midstream._core.model import Request
 from midstream._gadget.invocation import awaited, with_deps
 
-if TYPE_CHECKING:
-    from midstream._agent.run import Run
-
 Report: TypeAlias = Callable[[Any], object]
 
+_NO_HOOK = nullcontext()
 _METHODS = ("on_event", "before_request", "before_call", "after_call", "around")
 
 
@@ -28,7 +26,8 @@ class Hook:
     """Override the methods that you need. A method that raises ends the run with that error.
 
     The three that can change something may be sync or async, and return None to leave it as it is.
-    A method that has a parameter named `deps` gets the run's.
+    A method that has a parameter named `deps` gets the run's. `before_call` and `after_call` also cover the
+    calls of sub-agents.
     """
 
     def on_event(self, event: Event) -> None:
@@ -48,8 +47,8 @@ class Hook:
         """Change any outcome before it is announced, stored or read by the model."""
         return None
 
-    def around(self, work: Run[Any] | Request | GadgetCall) -> AbstractAsyncContextManager[Report | None]:
-        """Enclose a run, one attempt at a request, or a gadget's execution, in the task that does it.
+    def around(self, work: Any) -> AbstractAsyncContextManager[Report | None]:
+        """Enclose a `Run`, an attempt at a `Request`, or a `GadgetCall`, in the task that does the work.
 
         If the context manager gives a function, that gets the outcome just before the exit: the
         `RunResult`, the reply as a `Step` with no results yet, or the `GadgetResult`.
@@ -86,19 +85,32 @@ def _check_spelling(kind: type) -> None:
 
 
 class Hooks:
-    """A run's hooks, applied in order. A method that nobody overrides costs nothing."""
+    """A run's hooks, applied in order. A method that nobody overrides costs nothing.
 
-    def __init__(self, hooks: Sequence[Hook], deps: Any) -> None:
-        def overridden(name: str) -> list[Any]:
-            methods = [getattr(hook, name) for hook in hooks]
-            unchanged = getattr(Hook, name)
-            return [with_deps(m, deps) for m in methods if getattr(m, "__func__", None) is not unchanged]
+    `guards` are the hooks of the runs above a sub-agent, each with what that run puts before the ids here.
+    """
 
-        self.observers: list[Callable[[Event], None]] = overridden("on_event")
-        self._before_request = overridden("before_request")
-        self._before_call = overridden("before_call")
-        self._after_call = overridden("after_call")
-        self._around = overridden("around")
+    def __init__(self, hooks: Sequence[Hook], deps: Any, guards: Sequence[tuple[Hook, str]] = ()) -> None:
+        def overridden(name: str, among: Sequence[tuple[Hook, str]]) -> list[tuple[Any, str]]:
+            methods, unchanged = (
+                [(getattr(hook, name), prefix) for hook, prefix in among],
+                getattr(Hook, name),
+            )
+            return [
+                (with_deps(m, deps), p) for m, p in methods if getattr(m, "__func__", None) is not unchanged
+            ]
+
+        own = [(hook, "") for hook in hooks]
+        self.guards = [*own, *(guard for guard in guards if not any(guard[0] is hook for hook in hooks))]
+        self.observers: list[Callable[[Event], None]] = [method for method, _ in overridden("on_event", own)]
+        self._before_request = [method for method, _ in overridden("before_request", own)]
+        self._before_call = overridden("before_call", self.guards)
+        self._after_call = overridden("after_call", self.guards)
+        self._around = [method for method, _ in overridden("around", own)]
+
+    @property
+    def sees_calls_first(self) -> bool:
+        return bool(self._before_call)
 
     async def before_request(self, request: Request) -> Request:
         for method in self._before_request:
@@ -111,8 +123,8 @@ class Hooks:
         return request
 
     async def before_call(self, call: GadgetCall) -> GadgetCall | GadgetResult:
-        for method in self._before_call:
-            changed = await _applied(method, call, GadgetCall, GadgetResult)
+        for method, prefix in self._before_call:
+            changed = await _applied(method, copied(call, prefix), GadgetCall, GadgetResult)
             if isinstance(changed, GadgetResult):  # perhaps a cached one, of another call
                 return replace(call.outcome(changed.status, changed.text), attachments=changed.attachments)
             if changed.gadget_name != call.gadget_name:
@@ -121,18 +133,20 @@ class Hooks:
         return call
 
     async def after_call(self, result: GadgetResult) -> GadgetResult:
-        for method in self._after_call:
-            changed = await _applied(method, result, GadgetResult)
-            if changed is not result:
-                identity = {"gadget_name": result.gadget_name, "invocation_id": result.invocation_id}
+        for method, prefix in self._after_call:
+            changed = await _applied(method, shown := copied(result, prefix), GadgetResult)
+            if changed is not shown:
                 same = result if changed.text == result.text else result.with_text(changed.text)
+                identity = {"gadget_name": result.gadget_name, "invocation_id": result.invocation_id}
                 result = replace(changed, **identity, memo=same.memo, whole=same.whole).with_text(
                     changed.text
                 )
         return result
 
-    def around(self, work: Run[Any] | Request | GadgetCall) -> AbstractAsyncContextManager[Report | None]:
-        return self._enclose(work) if self._around else nullcontext()
+    def around(self, work: Any) -> AbstractAsyncContextManager[Report | None]:
+        if not self._around:
+            return _NO_HOOK
+        return self._enclose(copied(work) if isinstance(work, GadgetCall) else work)
 
     @asynccontextmanager
     async def _enclose(self, work: object) -> AsyncIterator[Report]:

@@ -11,8 +11,9 @@ from typing import Any, Literal, NamedTuple
 from midstream._core.model import Markers, Model
 from midstream._core.usage import Prices
 from midstream._engine.calls.host import CallHost
-from midstream._engine.calls.people import Answerer, Approver
+from midstream._engine.calls.requests import Answerer, Approver
 from midstream._engine.hooks import Hook
+from midstream._engine.ledger import Budget
 from midstream._engine.output.types import OutputType
 from midstream._engine.retries import Retries
 from midstream._engine.toolbox import Toolbox
@@ -61,7 +62,7 @@ class Plan(NamedTuple):
 
     profile: Profile
     max_steps: int
-    max_cost: float | None
+    max_cost: float | Budget | None
     max_concurrency: int
     output: OutputType | None = None
     keep_elements: bool = True

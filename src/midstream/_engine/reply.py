@@ -2,43 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from midstream._core.encoding import well_formed
 from midstream._core.errors import InvalidOutput, LimitExceeded
-from midstream._core.events import Event, GadgetArgumentsEvent, GadgetCallEvent, ThinkingEvent
+from midstream._core.events import Event, GadgetArgumentsEvent, ThinkingEvent
 from midstream._core.limits import MAX_CALLS_PER_REPLY
-from midstream._core.messages import Citation, GadgetCall, Message, Part, ProviderData, Text
+from midstream._core.messages import Citation, GadgetCall, Part, ProviderData, Text
 from midstream._core.model import ThinkingDelta
-from midstream._engine.context.conversation import Ids
 from midstream._engine.output.display import Display, Pieces
 from midstream._engine.output.finder import AnswerFinder
+from midstream._engine.state.entries import Wrote
+from midstream._engine.state.log import Log
 from midstream._protocols.items import CallClosed, CallOpened, CallText, Item, Retracted, only_prose
 
 
 class Reply:
-    """Takes the items of the call protocols, and gives each closed call, with its problem, to `on_call`."""
+    """Takes the call protocols' items, and writes each call as it closes. `on_call` also gets its problem."""
 
     def __init__(
         self,
         put: Callable[[Event], None],
         display: Display,
         new_finder: Callable[[], AnswerFinder | None],
-        ids: Ids,
-        earlier_labels: Mapping[str, str],
+        log: Log,
         on_call: Callable[[GadgetCall, str | None], None],
     ) -> None:
         self.finder = new_finder()
         self.prose = Pieces()  # since the last call
-        self.labels: dict[str, str] = {}
         self.on_call_text: Callable[[str, CallText], None] | None = None
         self._put = put
         self._display = display
         self._new_finder = new_finder
-        self._ids = ids
-        self._earlier_labels = earlier_labels
+        self._log = log
+        self._labels: dict[str, str] = {}
+        self._has_ended = False
         self._on_call = on_call
-        self._parts: list[Part] = []
         self._marks: list[tuple[int, Part]] = []  # parts that stand within `prose`, and where
         self._length = 0
         self._calls: dict[CallOpened, str] = {}
@@ -61,12 +60,20 @@ class Reply:
     def cut_back(self, *, keep_calls: bool) -> int:
         """Drop what follows the last closed call, or everything. Gives how much of that was shown."""
         dropped = self._length if keep_calls else self._display.shown
-        self._parts = self._parts if keep_calls else []
         self.prose, self._marks, self._length = Pieces(), [], 0
         return dropped
 
-    def message(self) -> Message:
-        return Message("assistant", (*self._parts, *self._since_last_call()))
+    def unwritten(self) -> list[Wrote]:
+        """The entry for what has come since the last call. It changes nothing, so any thread may ask."""
+        parts = () if self._has_ended else self._since_last_call()
+        return [Wrote(parts)] if parts else []
+
+    def end(self) -> None:
+        self.prose.text()  # joined once, so that the log and the answer share one string
+        with self._log.lock:
+            for entry in self.unwritten():
+                self._log.write(entry)
+            self._has_ended, self._length = True, 0
 
     def _say(self, text: str, chunks: Sequence[str]) -> None:
         self.prose.add(text)
@@ -104,7 +111,7 @@ class Reply:
             raise LimitExceeded(f"The model made more than {MAX_CALLS_PER_REPLY:,} calls in one reply.")
         if self.finder:
             self.finder.give_way_to_call(self.prose)
-        self._calls[call] = self._ids.reserve(call.label)
+        self._calls[call] = self._log.state.conversation.ids.reserve(call.label)
         self._take(CallText(call, ""))
 
     def _close(self, closed: CallClosed) -> None:
@@ -113,23 +120,24 @@ class Reply:
             return
         self._closed.add(opened)
         # A label that was used more than once means its latest earlier call.
-        named = (
-            self.labels.get(name) or self._earlier_labels.get(name, name) for name in opened.dependencies
-        )
+        earlier = self._log.state.conversation.labels
+        named = (self._labels.get(name) or earlier.get(name, name) for name in opened.dependencies)
         call = GadgetCall(
             opened.name[:200], closed.parameters, self._calls[opened], tuple(dict.fromkeys(named))
         )
-        self.labels[opened.label] = call.invocation_id
-        self._parts += [*self._since_last_call(), call]
+        self._labels[opened.label] = call.invocation_id
+        prose = () if self._has_ended else self._since_last_call()
         self.cut_back(keep_calls=True)
-        self._put(GadgetCallEvent(call))
+        self._log.write(Wrote((*prose, call), opened.label))
         self._on_call(call, closed.problem)
 
-    def _since_last_call(self) -> list[Part]:
+    def _since_last_call(self) -> tuple[Part, ...]:
+        if not (self._length or self._marks):
+            return ()
         text, start = self.prose.peek(), 0
         parts: list[Part] = []
         for end, part in [*self._marks, (len(text), None)]:
             parts += [Text(well_formed(text[start:end]))] if end > start else []
             parts += [part] if part else []
             start = end
-        return parts
+        return tuple(parts)

@@ -66,6 +66,10 @@ class Toolbox:
                 f"A deferred gadget adds {FIND_GADGETS!r}. Rename your own: gadget(function, name=...)."
             )
 
+    @property
+    def can_grow(self) -> bool:
+        return bool(self._listed)
+
     async def offer(self, messages: Sequence[Message], deps: Any) -> Offer:
         if self._listed:
             await self._refresh()

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, contextmanager, suppress
+from functools import cached_property
 from typing import Any, Generic
 
+from pydantic_core import from_json, to_json
 from typing_extensions import TypeVar
 
 from midstream._core.encoding import well_formed
@@ -34,6 +37,7 @@ class Host:
 
     by_model = False  # a model made the call, and not the program with `invoke`
     in_script = False
+    result_limit: int | None = None  # characters of a result that are sent uncut
     approved = False  # a person, or the `approve` callback, allowed this very call
 
     def __init__(self, call: GadgetCall, deps: Any) -> None:
@@ -67,7 +71,11 @@ class Host:
         """Closed when the outermost run ends, pauses or is stopped. None where there is no run."""
         return None
 
-    def progress(self, message: str) -> None:
+    @cached_property
+    def idempotency_key(self) -> str:
+        return os.urandom(16).hex()
+
+    def progress(self, message: str, data: Any = None) -> None:
         """May be called from any thread."""
 
     def finish(self, message: str) -> None:
@@ -112,9 +120,20 @@ class GadgetContext(Generic[Deps]):
     def invocation_id(self) -> str:
         return self._host.call.invocation_id
 
-    def progress(self, message: str) -> None:
-        """Send a `gadget_progress` event. The model does not see it."""
-        self._host.progress(well_formed(str(message)))
+    @property
+    def idempotency_key(self) -> str:
+        """The same for every attempt at this call, and different for every other call anywhere."""
+        return self._host.idempotency_key
+
+    def progress(self, message: str, data: Any = None) -> None:
+        """Send a `gadget_progress` event, with any JSON `data`. The model does not see it."""
+        if isinstance(message, dict | list):  # as JSON, which a page can read, and not as Python's repr
+            message = to_json(message, fallback=str, inf_nan_mode="null").decode()
+        try:
+            data = data if data is None else from_json(to_json(data, inf_nan_mode="null"))
+        except ValueError as error:
+            raise UsageError(f"The data of a progress report must be JSON data: {error}.") from None
+        self._host.progress(well_formed(str(message)), data)
 
     def finish(self, message: str) -> None:
         """If this call succeeds, end the run as `done` after this step, with `message` as its text."""
@@ -138,3 +157,7 @@ class GadgetContext(Generic[Deps]):
 async def ask_question(question: str, context: GadgetContext) -> str:
     """The body of `AskUser`. It does nothing but ask, so a run can pause on it and ask again later."""
     return await context.ask_human(question)
+
+
+def run_elsewhere(**parameters: Any) -> Any:
+    raise GadgetError("This gadget has no execute, so someone else runs it. In a run, its call is a request.")

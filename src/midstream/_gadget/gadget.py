@@ -9,7 +9,7 @@ import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from types import MethodType
-from typing import Any, Concatenate, Generic, Self, TypeAlias, TypedDict, Unpack, overload
+from typing import Any, Concatenate, Generic, Self, TypeAlias, TypedDict, Unpack, cast, overload
 
 from pydantic_core import to_json
 from typing_extensions import ParamSpec, TypeVar
@@ -19,7 +19,7 @@ from midstream._core.errors import GadgetError, UsageError
 from midstream._core.messages import GadgetCall, GadgetResult
 from midstream._core.model import GadgetSpec
 from midstream._gadget import signature
-from midstream._gadget.context import Host
+from midstream._gadget.context import Host, run_elsewhere
 from midstream._gadget.invocation import execute
 from midstream._gadget.validation import SchemaValidator, TypeValidator, Validator, unblocking
 from midstream._parsing.schemas import shown
@@ -56,7 +56,7 @@ class Gadget(Generic[P, R]):
         name: What the model calls it. The function's name unless given.
         description: What the model is told. The function's docstring unless given.
         schema: A pydantic model or a JSON Schema of the parameters. Unless given, the annotations.
-        execute: Takes the parameters as keywords; sync or async.
+        execute: Takes the parameters as keywords; sync or async. Without it, someone else runs each call.
         timeout: Seconds after which a call fails. Waiting for a person does not count.
         exclusive: Runs alone: after all earlier calls, and before all later ones.
         eager: False waits for the reply to end cleanly.
@@ -68,10 +68,13 @@ class Gadget(Generic[P, R]):
         deferred: Left out of requests until the model has found it with `FindGadgets`.
     """
 
+    _makes_calls = False  # it has no effects but those of its own calls, which are in the log
+    _result_limit: int | None = None  # characters, if a model is shown less of its results than of others'
+
     def __init__(
         self,
         *,
-        execute: Callable[P, R],
+        execute: Callable[P, R] | None = None,
         name: str | None = None,
         description: str | None = None,
         schema: type[Any] | dict[str, Any] | None = None,
@@ -84,10 +87,14 @@ class Gadget(Generic[P, R]):
         enabled: EnabledRule = True,
         deferred: bool = False,
     ) -> None:
+        if execute is None:
+            if name is None:
+                raise UsageError("A gadget needs execute=, or else a name=, if someone else is to run it.")
+            execute, schema = cast("Callable[P, R]", run_elsewhere), schema or {}
         _check_body(execute)
         functools.update_wrapper(self, execute, updated=())
         documented, notes = signature.describe(execute)
-        self.execute = execute
+        self.execute: Callable[P, R] = execute
         self.name: str = getattr(signature.underlying(execute), "__name__", "") if name is None else name
         self.description = documented if description is None else description
         self.timeout = timeout

@@ -17,6 +17,7 @@ class Source:
         self.ended = asyncio.Event()
         self._text = StringIO(newline="")
         self._splitter = Splitter()
+        self._given = 0
         self._statements: asyncio.Queue[Statement | None] = asyncio.Queue()
 
     @property
@@ -26,6 +27,15 @@ class Source:
     @property
     def closed_code(self) -> str:
         return self._text.getvalue()[: self._splitter.closed]
+
+    def newly_closed(self) -> str:
+        """The code that has closed since this was last asked."""
+        end, count = self._text.tell(), self._splitter.closed - self._given
+        self._text.seek(self._given)
+        code = self._text.read(count)
+        self._text.seek(end)
+        self._given += count
+        return code
 
     def write(self, code: str) -> None:
         self._text.write(code := well_formed(code))

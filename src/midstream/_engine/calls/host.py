@@ -1,82 +1,41 @@
-"""The run, as its calls see it."""
+"""The run, as a running call sees it."""
 
 from __future__ import annotations
 
 import asyncio
-import contextvars
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+import hashlib
+from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
+
+from pydantic_core import to_json
 
 from midstream._core.events import Event, GadgetProgressEvent, HumanInputRequiredEvent, OpenRequest
-from midstream._core.messages import GadgetCall, GadgetResult, Message, Status
-from midstream._engine.calls.people import Answer, Callbacks, People
-from midstream._engine.calls.states import Job
-from midstream._engine.feed import Feed
-from midstream._engine.hooks import Hooks
-from midstream._engine.ledger import Ledger
-from midstream._gadget import Gadget
+from midstream._core.messages import GadgetCall, GadgetResult, Message, copied
+from midstream._engine.calls.job import Job
+from midstream._engine.calls.scope import CallRules, RunScope
+from midstream._engine.state.answers import Answer
+from midstream._engine.state.state import State
 from midstream._gadget.context import Host, Unanswered
 
 
-class StrayThread(NamedTuple):
-    """The thread of a call that timed out, which Python cannot stop."""
-
-    gadget_name: str
-    ended: Future[Any]
-    since: float
-
-
-class RunScope(NamedTuple):
-    """What all the calls of a run share."""
-
-    feed: Feed
-    people: People
-    ledger: Ledger
-    statuses: Mapping[str, Status]  # of the calls of earlier steps
-    slots: asyncio.Semaphore
-    deps: Any
-    # The run's own, so that a call's context is not that of the request during which it began.
-    context: contextvars.Context
-    fail: Callable[[BaseException], None]
-    stray_threads: list[StrayThread]
-    cleanup: AsyncExitStack
-
-
-class CallRules(NamedTuple):
-    """How the calls of one step are treated."""
-
-    gadgets: Mapping[str, Gadget]
-    hooks: Hooks
-    callbacks: Callbacks
-    eager: bool
-    result_limit: int
-    messages: Sequence[Message]
-    may_pause: bool = True  # if not, a request that nobody answers is denied
-
-
-async def ask(run: RunScope, rules: CallRules, request: OpenRequest) -> Answer:
-    answer = await run.people.ask(request, rules.callbacks)
-    return False if answer is None and not rules.may_pause else answer
-
-
 class CallHost(Host):
-    """What `GadgetContext` and a sub-agent can ask of the run."""
+    """What `GadgetContext` and a sub-agent can ask of the run. `state` is the one that has the call."""
 
     by_model = True
+    is_held = False  # set by a sub-agent that has paused
+    result_limit: int
 
-    def __init__(
-        self, run: RunScope, rules: CallRules, job: Job, call: GadgetCall, siblings: Iterable[Job]
-    ) -> None:
+    def __init__(self, run: RunScope, rules: CallRules, state: State, job: Job, call: GadgetCall) -> None:
         super().__init__(call, run.deps)
-        self.in_script = job.parent is not None
-        self.approved = job.held is not None and job.held.state == "approved"
-        self._siblings = siblings
         self.run = run
         self.rules = rules
+        self.state = state
         self.job = job
-        self._one_question = asyncio.Lock()  # an answer names only the call
+        self.in_script = state is not run.log.state
+        self.approved = job.record.wait == "approved"
+        self.result_limit = rules.result_limit
 
     @property
     def messages(self) -> Sequence[Message]:
@@ -84,36 +43,46 @@ class CallHost(Host):
 
     @property
     def sibling_results(self) -> Sequence[GadgetResult]:
-        return [job.result for job in list(self._siblings) if job.result and job.parent is self.job.parent]
+        records = list(self.state.step.calls.values()) if self.state.step else ()
+        return [record.result for record in records if record.result]
 
     @property
     def cleanup(self) -> AsyncExitStack:
-        return self.run.cleanup
+        family = self.run.family
+        family.cleanup = family.cleanup or AsyncExitStack()
+        return family.cleanup
 
-    def progress(self, message: str, event: Event | None = None) -> None:
+    @cached_property
+    def idempotency_key(self) -> str:
+        # With the parameters, since a script that is resumed twice can go two ways under the same ids.
+        step, call = self.run.log.state.step, self.call
+        identity = [step.key if step else "", call.invocation_id, call.gadget_name, call.parameters]
+        return hashlib.sha256(to_json(identity, fallback=str)).hexdigest()[:32]
+
+    def progress(self, message: str, data: Any = None, event: Event | None = None) -> None:
         if self.job.result is not None:  # a thread that outlived its call
             return
         if not self.on_loop:
-            self.loop.call_soon_threadsafe(self.progress, message, event)
+            self.loop.call_soon_threadsafe(self.progress, message, data, event)
             return
-        call = self.call
-        self.run.feed.put_progress(GadgetProgressEvent(call.gadget_name, call.invocation_id, message, event))
+        name, id = self.call.gadget_name, self.call.invocation_id
+        self.run.feed.put_progress(GadgetProgressEvent(name, id, message, event, data))
 
     def forward(self, event: Event) -> None:
         """Pass on an event of the sub-agent that runs in this call."""
-        self.progress(event.content if event.type == "text" else "", event)
+        self.progress(event.content if event.type == "text" else "", event=event)
 
     def finish(self, message: str) -> None:
         self.job.closing_words = message
 
     async def ask(self, question: str) -> str:
         async with self._one_question:
-            answer = await self.relay(HumanInputRequiredEvent(question, self.call))
-        if not isinstance(answer, str):
+            answer = await self.relay(HumanInputRequiredEvent(question, copied(self.call)))
+        if not (answer and answer.ok):
             raise Unanswered
-        return answer
+        return answer.text
 
-    async def relay(self, request: OpenRequest) -> Answer:
+    async def relay(self, request: OpenRequest) -> Answer | None:
         """Ask a person, for as long as the call lasts. A thread's question would otherwise outlive it."""
         if self.job.result is not None:
             return None
@@ -124,13 +93,18 @@ class CallHost(Host):
 
     @contextmanager
     def clock_stopped(self) -> Iterator[None]:
-        with super().clock_stopped(), self.run.people.outer_clocks_stopped():
+        with super().clock_stopped(), self.run.requests.outer_clocks_stopped():
             yield
 
-    async def _ask_or_fail(self, request: OpenRequest) -> Answer:
+    @cached_property
+    def _one_question(self) -> asyncio.Lock:
+        """An answer names only the call, so its questions take turns."""
+        return asyncio.Lock()
+
+    async def _ask_or_fail(self, request: OpenRequest) -> Answer | None:
         """A callback's exception ends the run. Raised into the gadget, it would only fail the call."""
         try:
-            return await ask(self.run, self.rules, request)
+            return await self.run.ask(request, self.rules)
         except asyncio.CancelledError:
             raise
         except BaseException as error:

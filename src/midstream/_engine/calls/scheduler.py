@@ -8,123 +8,108 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import json
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple
-
-from pydantic_core import to_jsonable_python
 
 from midstream._core.errors import did_you_mean
-from midstream._core.events import (
-    ApprovalRequiredEvent,
-    GadgetResultEvent,
-    HumanInputRequiredEvent,
-    OpenRequest,
-)
-from midstream._core.history import HeldCall
+from midstream._core.history import Wait
 from midstream._core.limits import HOOK_SECONDS_AFTER_STOP, SECONDS_FOR_STRAY_THREAD, SECONDS_TO_STOP
-from midstream._core.messages import GadgetCall, GadgetResult
-from midstream._engine.calls.host import CallHost, CallRules, RunScope, StrayThread, ask
-from midstream._engine.calls.states import Job, State
+from midstream._core.messages import GadgetCall, GadgetResult, copied
+from midstream._engine.calls.approval import Approvals, MustWait, Ready, Settled, with_edit_noted
+from midstream._engine.calls.host import CallHost
+from midstream._engine.calls.job import Job, Phase
+from midstream._engine.calls.scope import CallRules, RunScope, StrayThread
 from midstream._engine.context.excerpts import head_and_tail
-from midstream._gadget import Gadget, ask_question
-from midstream._gadget.invocation import awaited, error_text, execute, logger, with_deps
-
-
-class _Ready(NamedTuple):
-    call: GadgetCall
-    gadget: Gadget
-    keywords: dict[str, Any]
-
-
-class _Held(Exception):
-    """Ends the preparing of a call that must wait for a person."""
-
-
-class _Settled(Exception):
-    """Ends the preparing of a call that will not run."""
-
-    def __init__(self, result: GadgetResult) -> None:
-        self.result = result
+from midstream._engine.state.accounts import with_account
+from midstream._engine.state.entries import CallKind, Finished, Postponed, Refused, Started
+from midstream._engine.state.state import State
+from midstream._engine.state.stops import RUN_STOPPED, after_stop, interrupted
+from midstream._gadget import Gadget
+from midstream._gadget.context import ask_question, run_elsewhere
+from midstream._gadget.invocation import execute
 
 
 class Scheduler:
-    def __init__(self, run: RunScope, rules: CallRules) -> None:
+    """For the calls of a reply or else, with a `parent`, for those that a call's body makes."""
+
+    def __init__(self, run: RunScope, rules: CallRules, state: State, parent: Job | None = None) -> None:
         self.jobs: dict[str, Job] = {}
         self.reply_ended = asyncio.Event()
         self.run = run
         self.rules = rules
+        self.state = state
         self.stopped_by: str | None = None
-        self._inner: list[Job] = []  # the calls that scripts have made
+        self.on_result: Callable[[GadgetResult], None] | None = None
+        self._parent = parent
+        self._approvals = Approvals(run, rules, state)
         self._deadline: float | None = None  # once the run is stopping
         self._last_exclusive: list[Job] = []
         self._since_exclusive: list[Job] = []
 
+    def within(self, job: Job, state: State) -> Scheduler:
+        """One for the calls of this job's body, which keeps them in order itself."""
+        inner = Scheduler(self.run, self.rules, state, job)
+        inner.reply_ended, inner.stopped_by = self.reply_ended, self.stopped_by
+        return inner
+
     def submit(self, job: Job, verdict: GadgetResult | None = None) -> None:
         """`verdict` is an outcome that is already known, so that the call must not run."""
-        gadget = job.gadget = self.rules.gadgets.get(job.call.gadget_name)
-        verdict = verdict or self._unknown_names(job.call)
+        record, call = job.record, job.record.call
+        gadget = job.gadget = self.rules.gadgets.get(call.gadget_name)
         job.stopped_by = self.stopped_by
-        earlier = self._last_exclusive
-        if gadget and gadget.exclusive:
-            earlier, self._last_exclusive, self._since_exclusive = earlier + self._since_exclusive, [job], []
-        else:
-            self._since_exclusive.append(job)
-        self.jobs[job.call.invocation_id] = job
-        self._start(job, self._run_job(job, earlier, verdict))
-
-    def submit_inner(self, job: Job, verdict: GadgetResult | None = None) -> None:
-        """A script's call, whose turn has come. It runs in the script's context, and so within its span."""
-        job.gadget, job.stopped_by = self.rules.gadgets.get(job.call.gadget_name), self.stopped_by
-        self._inner.append(job)
-        work = self._run_job(job, (), verdict or self._unknown_names(job.call))
-        job.task = asyncio.create_task(work, context=contextvars.copy_context())
+        if record.result:
+            job.phase, job.result = Phase.DONE, record.result
+        elif verdict := record.refusal or verdict or self._unknown_names(call):
+            self.run.log.write(Refused(call.invocation_id, verdict.status, verdict.text), self.state)
+        if not self._parent:
+            job.follows = self._last_exclusive
+            if gadget and gadget.exclusive:
+                job.follows = self._last_exclusive + self._since_exclusive
+                self._last_exclusive, self._since_exclusive = [job], []
+            else:
+                self._since_exclusive.append(job)
+        self.jobs[call.invocation_id] = job
+        self._start(job)
 
     def interrupt(self, why: str, *, running_too: bool) -> None:
         """No call starts from now on, and none is left waiting for a later run."""
         self.stopped_by = self.stopped_by or why
         if running_too and self._deadline is None:
             self._deadline = time.monotonic() + SECONDS_TO_STOP
-        for script in [job.script for job in self.jobs.values() if job.script]:
-            script.stop(why)
-        self._stop([*self._inner, *self.jobs.values()], why, running_too=running_too)
-
-    async def drain(self) -> None:
-        """Wait until no call is running, and none can start."""
-        await self._wait([*self.jobs.values(), *self._inner])
-        if self.stopped_by:
-            await self.end([*self._inner, *self.jobs.values()], self.stopped_by)
-
-    async def end(self, jobs: Sequence[Job], why: str) -> None:
-        """Bring each of these calls to an outcome. One that has not started never will."""
-        self._stop([job for job in jobs if not job.decided.is_set()], why, running_too=False)
-        await self._wait(jobs)
-        for job in jobs:
-            if job.state is State.HELD and job.task.done():
-                job.stopped_by = job.stopped_by or why
-                self._start(job, self._run_job(job, (), job.interrupted()))
-        await self._wait(jobs)
-        for job in jobs:
-            if job.state is not State.DONE:  # it has outlasted the deadline
-                job.task.cancel()
-                self._record(job, job.interrupted())
-
-    def _stop(self, jobs: Sequence[Job], why: str, *, running_too: bool) -> None:
-        for job in jobs:
-            if job.state is State.FINALISING or job.state is State.DONE:
+        for body in [job.body for job in self.jobs.values() if job.body]:
+            body.stop(why, running_too=running_too)
+        for job in self.jobs.values():
+            if job.phase is Phase.FINALISING or job.phase is Phase.DONE:
                 self._bound_hooks(job)
-            elif job.stopped_by is None and (running_too or not job.started or job.state is State.HELD):
+            elif job.stopped_by is None and (running_too or not job.started or job.phase is Phase.HELD):
                 job.stopped_by = why
-                if job.state is State.PREPARING or job.state is State.EXECUTING:
+                if job.phase is Phase.PREPARING or job.phase is Phase.EXECUTING:
                     job.task.cancel()
 
-    def _start(self, job: Job, work: Coroutine[Any, Any, bool]) -> None:
-        job.task = asyncio.create_task(work, context=self.run.context.copy())
+    async def drain(self) -> None:
+        """Wait until no call is running, and none can start. After `interrupt`, each then has its outcome."""
+        await self._wait()
+        if self.stopped_by:
+            for job in self.jobs.values():
+                if job.phase is Phase.HELD and job.task.done():
+                    job.stopped_by = job.stopped_by or self.stopped_by
+                    self._start(job)
+            await self._wait()
+            for job in self.jobs.values():
+                if job.phase is not Phase.DONE:  # it has outlasted the deadline
+                    job.task.cancel()
+                    self._record(job, self._interrupted(job))
 
-    async def _wait(self, jobs: Sequence[Job]) -> None:
-        if tasks := [job.task for job in jobs if not job.task.done()]:
+    def _start(self, job: Job) -> None:
+        # A body's calls run in its context, and so within its span.
+        context = contextvars.copy_context() if self._parent else self.run.context.copy()
+        job.task = asyncio.create_task(self._run_job(job), context=context)
+
+    async def _wait(self) -> None:
+        if tasks := [job.task for job in self.jobs.values() if not job.task.done()]:
             await asyncio.wait(tasks, timeout=self._deadline and max(0.0, self._deadline - time.monotonic()))
 
     def _unknown_names(self, call: GadgetCall) -> GadgetResult | None:
@@ -135,110 +120,170 @@ class Scheduler:
                 "error", f"There is no gadget {call.gadget_name!r}.{nearest} Available: {offered}."
             )
         for name in call.dependencies:
-            if name not in self.jobs and name not in self.run.statuses:
+            if name not in self.jobs and name not in self.state.conversation.statuses:
                 return call.outcome(
                     "skipped", f"Not run: it depends on {name!r}, which is no earlier call's id."
                 )
         return None
 
-    async def _run_job(self, job: Job, earlier: Sequence[Job], outcome: GadgetResult | None) -> bool:
+    def _as_known(self, call: GadgetCall) -> GadgetCall:
+        """With the id by which events, hooks and people know it."""
+        return copied(call, f"{self.state.name}/") if self._parent else call
+
+    def _interrupted(self, job: Job) -> GadgetResult:
+        result = interrupted(job.record, job.stopped_by or RUN_STOPPED)
+        return copied(result, f"{self.state.name}/") if self._parent else result
+
+    async def _run_job(self, job: Job) -> bool:
+        outcome = None
         try:
-            if job.state is State.NEW and not (outcome or job.stopped_by):
-                job.move(State.PREPARING)
-                await self._execute(job, await self._prepare(job, earlier))
-        except _Held:
-            if job.state is not State.DONE:
-                job.move(State.HELD)
+            if job.phase is Phase.NEW and not (job.record.refusal or job.stopped_by):
+                job.move(Phase.PREPARING)
+                await self._execute(job, await self._prepare(job))
+        except MustWait:
+            if job.phase is not Phase.DONE:
+                job.move(Phase.HELD)
             return False
-        except _Settled as settled:
+        except Settled as settled:
             outcome = settled.result
         except asyncio.CancelledError:
             pass
         except GeneratorExit:
             raise
         except BaseException as error:
-            job.stopped_by = job.stopped_by or "the run stopped"  # so that the stop does not cancel this task
+            job.stopped_by = job.stopped_by or RUN_STOPPED  # so that the stop does not cancel this task
             self.run.fail(error)
-        if job.script:  # its result is announced after those of its calls
-            await self._wait([inner for inner in self._inner if inner.parent is job])
-        if job.state is not State.DONE:
-            await self._finalise(job, outcome or job.interrupted())
-        return await _all_done(earlier)
+        if job.phase is not Phase.DONE:
+            await self._finalise(job, outcome or self._interrupted(job))
+        follows, job.follows = job.follows, ()
+        return await _all_done(follows) if follows else True
 
-    async def _prepare(self, job: Job, earlier: Sequence[Job]) -> _Ready:
-        call, gadget = job.held.call if job.held else job.call, self.rules.gadgets[job.call.gadget_name]
-        await self._await_dependencies(call)
-        if not (gadget.eager and self.rules.eager):
+    async def _prepare(self, job: Job) -> Ready:
+        record, gadget, approvals = job.record, job.gadget, self._approvals
+        assert gadget
+        call = self._as_known(record.prepared or record.call)
+        if call.dependencies:
+            await self._await_dependencies(call)
+        # What someone else runs cannot be taken back if the reply then breaks off.
+        if not (gadget.eager and self.rules.eager) or gadget.execute is run_elsewhere:
             await self.reply_ended.wait()
         is_question = gadget.execute is ask_question
         # People are asked ahead of a call's turn, so that one pause holds all the requests of a reply.
-        if not (gadget.needs_approval or is_question or job.held):
-            await _await_turn(earlier)
-        if not job.held:
-            changed = await self.rules.hooks.before_call(call)
-            if isinstance(changed, GadgetResult):
-                raise _Settled(changed)
-            call = changed
-        try:
-            ready = _Ready(call, gadget, await gadget._validated(call.parameters))
-        except ValueError as error:
-            raise _Settled(call.outcome("error", str(error))) from None
+        if job.follows and not (gadget.needs_approval or is_question or record.prepared):
+            await _await_turn(job)
+        ready = await approvals.validated(call, gadget, hooks=not record.prepared)
         if is_question:
-            await self._await_approval(job, ready, early=False)
-            return ready
-        strays = self.run.stray_threads if gadget.exclusive else ()
-        early = bool(strays) or any(not other.task.done() or not other.result for other in earlier)
-        await self._await_approval(job, ready, early=early)
-        await _await_turn(earlier)
+            return await approvals.approved(record, ready, early=False)
+        strays = self.run.family.stray_threads if gadget.exclusive else ()
+        early = bool(strays) or any(not other.task.done() or not other.result for other in job.follows)
+        if gadget.needs_approval or record.wait:
+            ready = await approvals.approved(record, ready, early=early)
+        if job.follows:
+            await _await_turn(job)
         if gadget.exclusive:
             await self._await_stray_threads(call)
-        if early:  # what ran meanwhile may have changed what its predicate looks at
-            await self._await_approval(job, ready, early=False)
-        return ready
+        # What ran meanwhile may have changed what its predicate looks at.
+        return await approvals.approved(record, ready, early=False) if early else ready
 
-    async def _execute(self, job: Job, ready: _Ready) -> None:
+    async def _execute(self, job: Job, ready: Ready) -> None:
         call, gadget, keywords = ready
-        if gadget.execute is ask_question:
-            await _begin(job)
-            answer = await self._ask(job, HumanInputRequiredEvent(keywords["question"], call))
-            raise _Settled(call.outcome("ok", answer) if isinstance(answer, str) else _denied(call, answer))
-        async with nullcontext() if job.script else self.run.slots:
-            await _begin(job)
+        if gadget.execute is ask_question or gadget.execute is run_elsewhere:
+            raise Settled(await self._ask(job, ready))
+        async with nullcontext() if job.body else self.run.slots:
+            await self._begin(job, call, "parent" if job.body else self._kind_of(gadget))
             async with self.rules.hooks.around(call) as report:
-                siblings = self._inner if job.parent else self.jobs.values()
-                host = CallHost(self.run, self.rules, job, call, siblings)
-                result = await (job.script.run(call) if job.script else execute(gadget, keywords, host))
-                job.gave_json = host.gave_json
-                if host.thread and not host.thread.done() and not gadget.read_only:
-                    self.run.stray_threads.append(StrayThread(gadget.name, host.thread, time.monotonic()))
-                if not job.requests and job.state is not State.DONE:
+                if job.body:
+                    result = await job.body.run(call)
+                else:
+                    host = CallHost(self.run, self.rules, self.state, job, call)
+                    result = await execute(gadget, keywords, host)
+                    result, job.is_json = None if host.is_held else result, host.gave_json
+                    if host.thread and not host.thread.done() and not gadget.read_only:
+                        stray = StrayThread(gadget.name, host.thread, time.monotonic())
+                        self.run.family.stray_threads.append(stray)
+                if result and job.phase is not Phase.DONE:
                     await self._finalise(job, result)
-                    if report:
-                        report(job.result)
-        if job.requests:
-            raise _Held
+                    if report and job.result:
+                        report(copied(job.result))
+        if result is None:
+            raise MustWait
+
+    async def _ask(self, job: Job, ready: Ready) -> GadgetResult:
+        call, gadget, keywords = ready
+        wait: Wait = "question" if gadget.execute is ask_question else "result"
+        if wait == "question":
+            call = replace(call, parameters=keywords)
+        kind = "read_only" if wait == "question" else self._kind_of(gadget)
+        if not job.record.answer:
+            await self._begin(job, call, kind)
+        answer = await self._approvals.outcome_from_outside(job.record, wait, call)
+        if not job.record.kind:  # it was done during a pause
+            self.run.log.write(Started(job.record.call.invocation_id, kind), self.state)
+        job.started, job.is_json = True, answer.is_json
+        return replace(
+            call.outcome("ok" if answer.ok else "error", answer.text), attachments=answer.attachments
+        )
+
+    def _kind_of(self, gadget: Gadget) -> CallKind:
+        if gadget._makes_calls:
+            return "parent"
+        return "read_only" if gadget.read_only else "idempotent" if gadget.idempotent else "effects"
+
+    async def _begin(self, job: Job, call: GadgetCall, kind: CallKind) -> None:
+        """A call that may have effects is in the journal, and on its disk, before it starts."""
+        run, record, id = self.run, job.record, job.record.call.invocation_id
+        if job.stopped_by:
+            await asyncio.sleep(0)  # a cancel that is on its way lands here, and not in a hook
+            raise asyncio.CancelledError
+        # A call that began while it was written may have closed since it was validated.
+        changes = record.changes_in(call) if self.rules.hooks.sees_calls_first or not job.body else None
+        run.log.write(Started(id, kind, changes), self.state)
+        journal, has_effects = run.log.journal, kind == "effects" or kind == "idempotent"
+        if run.is_stopping or run.suspension.wanted or (journal and (has_effects or not journal.is_current)):
+            try:
+                if not await run.may_go_on(durable=has_effects):
+                    raise MustWait
+            except BaseException:
+                run.log.write(Postponed(id), self.state)
+                raise
+        job.move(Phase.EXECUTING)
+        if not job.body:
+            job.started = (self._parent or job).started = True
 
     async def _finalise(self, job: Job, result: GadgetResult) -> None:
-        job.move(State.FINALISING)
+        job.move(Phase.FINALISING)
         self._bound_hooks(job)
+        is_whole = result.status == "ok"
         try:
             result = await self.rules.hooks.after_call(result)
         except asyncio.CancelledError:
-            result = _withheld(result, "the run stopped while a hook had it")
+            result, is_whole = _withheld(result, "the run stopped while a hook had it"), False
         except GeneratorExit:
             raise
         except BaseException as error:
             self.run.fail(error)
-            result = _withheld(result, "a hook failed on it")
-        if job.state is not State.DONE:
-            self._record(job, result)
+            result, is_whole = _withheld(result, "a hook failed on it"), False
+        if job.phase is not Phase.DONE:
+            self._record(job, result, is_whole=is_whole and result.status == "ok")
 
-    def _record(self, job: Job, result: GadgetResult) -> None:
-        if job.state is not State.FINALISING:
-            job.move(State.FINALISING)
-        job.result = result if job.parent else head_and_tail(result, self.rules.result_limit)
-        job.move(State.DONE)
-        self.run.feed.put(GadgetResultEvent(job.result))
+    def _record(self, job: Job, result: GadgetResult, *, is_whole: bool = False) -> None:
+        """Unless a result `is_whole`, the model is also told of the calls that this one made."""
+        record, log = job.record, self.run.log
+        if job.phase is not Phase.FINALISING:
+            job.move(Phase.FINALISING)
+        for child in record.children.values():
+            log.write_all(after_stop(child, job.stopped_by or "its caller ended", record.refusal))
+        if record.children and not is_whole:
+            result = with_account(result, record)
+        if self._parent:
+            job.result, result = result, replace(result, invocation_id=record.call.invocation_id)
+        else:
+            limit = min(self.rules.result_limit, (job.gadget and job.gadget._result_limit) or 1 << 62)
+            job.result = result = head_and_tail(with_edit_noted(result) if record.edited else result, limit)
+        job.move(Phase.DONE)
+        log.write(Finished(result, self._parent is not None and _is_json(job), job.closing_words), self.state)
+        if self.on_result:
+            self.on_result(result)
 
     def _bound_hooks(self, job: Job) -> None:
         """Work that was done should keep its result through a stop, but no hook may hold the stop up."""
@@ -248,59 +293,22 @@ class Scheduler:
     async def _await_dependencies(self, call: GadgetCall) -> None:
         for name in call.dependencies:
             if other := self.jobs.get(name):
-                await other.decided.wait()
+                await other.decided()
                 if other.result is None:
-                    raise _Held
-            status = other.result.status if other and other.result else self.run.statuses[name]
+                    raise MustWait
+            status = other.result.status if other and other.result else self.state.conversation.statuses[name]
             if status != "ok":
-                raise _Settled(
+                raise Settled(
                     call.outcome("skipped", f"Not run: it depends on {name!r}, which ended as {status}.")
                 )
 
-    async def _await_approval(self, job: Job, ready: _Ready, *, early: bool) -> None:
-        call, rule = ready.call, ready.gadget.needs_approval
-        needed = job.held.state == "approval" if job.held else rule
-        if callable(needed):
-            try:
-                # A predicate sees the parameters as they will be used: converted, and with their defaults.
-                parameters = to_jsonable_python(ready.keywords, fallback=str)
-                needed = bool(await awaited(with_deps(needed, self.run.deps)(parameters)))
-            except Exception as error:
-                if early:
-                    return
-                logger.exception("The needs_approval predicate of %s raised", call.gadget_name)
-                text = f"Not run: the check for whether it needs approval failed ({error_text(error)})."
-                raise _Settled(replace(call.outcome("error", text), unexpected=True)) from None
-        if needed:
-            answer = await self._ask(job, ApprovalRequiredEvent(call))
-            if answer is not True:
-                raise _Settled(_denied(call, answer))
-            job.held, job.answers = HeldCall(call, "approved"), {}
-
     async def _await_stray_threads(self, call: GadgetCall) -> None:
-        for name, ended, since in self.run.stray_threads:
+        for name, ended, since in self.run.family.stray_threads:
             if not ended.done() and (left := since + SECONDS_FOR_STRAY_THREAD - time.monotonic()) > 0:
                 await asyncio.wait([asyncio.wrap_future(ended)], timeout=left)
             if not ended.done():
                 why = f"Not run: it must run alone, and a call of {name} that timed out is still running."
-                raise _Settled(call.outcome("skipped", why))
-
-    async def _ask(self, job: Job, request: OpenRequest) -> str | bool:
-        answer = job.answers.get(request.invocation_id)
-        if answer is None and (answer := await ask(self.run, self.rules, request)) is None:
-            job.requests = [request]
-            job.held = HeldCall(
-                request.call, "approval" if request.type == "approval_required" else "question"
-            )
-            raise _Held
-        return answer
-
-
-async def _begin(job: Job) -> None:
-    if job.stopped_by:
-        await asyncio.sleep(0)  # a cancel that is on its way lands here, and not in a hook
-        raise asyncio.CancelledError
-    job.move(State.EXECUTING)
+                raise Settled(call.outcome("skipped", why))
 
 
 async def _all_done(jobs: Sequence[Job]) -> bool:
@@ -310,15 +318,21 @@ async def _all_done(jobs: Sequence[Job]) -> bool:
     return True
 
 
-async def _await_turn(earlier: Sequence[Job]) -> None:
-    if not await _all_done(earlier):
-        raise _Held
+async def _await_turn(job: Job) -> None:
+    if not await _all_done(job.follows):
+        raise MustWait
 
 
-def _denied(call: GadgetCall, reason: str | bool) -> GadgetResult:
-    return call.outcome(
-        "denied", f"The user denied this call: {reason}" if reason else "The user denied this call."
-    )
+def _is_json(job: Job) -> bool:
+    """Of a result that a hook gave in place of the gadget's, only the return type tells."""
+    returns = None if job.started or not job.gadget else job.gadget._return_schema
+    if not (job.result and (job.is_json or (returns and returns.get("type") != "string"))):
+        return False
+    try:
+        json.loads(job.result.text)
+    except (ValueError, RecursionError):  # a hook has made other text of it
+        return False
+    return True
 
 
 def _withheld(result: GadgetResult, why: str) -> GadgetResult:

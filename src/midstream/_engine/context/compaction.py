@@ -93,14 +93,15 @@ class Window:
         least_freed = room * per_token / 10 if can_wait else 0
         return work if left < min(whole, self._conversation.characters - least_freed) else None
 
-    def apply(self, work: Compaction) -> CompactionEvent:
-        before = self.estimate()
-        per_token = self._characters() / max(1, before)
-        messages = work.messages()
+    def accept(self, work: Compaction) -> tuple[list[Message], CompactionEvent]:
+        """Count on from the shorter conversation, which the caller is about to put in place."""
+        before, messages = self.estimate(), work.messages()
         read_loaded(messages)
-        self._conversation.compact(messages)
-        self._reported, self._overflowed = (int(self._characters() / per_token), self._characters()), False
-        return CompactionEvent(work.results_shortened, work.steps_removed, before, self.estimate())
+        characters = self.fixed + sum(map(size_of, messages))
+        tokens = int(characters / (self._characters() / max(1, before)))
+        self._reported, self._overflowed = (tokens, characters), False
+        after = max(characters // 4, tokens)
+        return messages, CompactionEvent(work.results_shortened, work.steps_removed, before, after)
 
     def _room(self) -> int:
         assert self.tokens is not None

@@ -62,7 +62,7 @@ class AnswerFinder:
         self._unsent: list[str] = []
         self._fed = 0  # characters of the reply so far
         self._sent_from = self._sent_length = 0  # where in the reply the streamed JSON is
-        self._partials = _Partials()
+        self._partials = Partials()
         self._held = Pieces()
 
     def feed(self, text: str) -> None:
@@ -210,10 +210,10 @@ class AnswerFinder:
     def _withdraw(self, why: str, text: str) -> None:
         if self._sent_length:
             self._display.withdraw(self._sent_length, InvalidOutput(why, text=text))
-        self._sent_length, self._unsent, self._partials = 0, [], _Partials()
+        self._sent_length, self._unsent, self._partials = 0, [], Partials()
 
 
-class _Partials:
+class Partials:
     """The deltas of one object. They are parsed only as far as a reader asks for partials."""
 
     def __init__(self) -> None:

@@ -10,12 +10,13 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import aclosing, suppress
-from functools import partial
-from typing import Any, Generic, TypeVar
+from functools import partial, update_wrapper
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from midstream._core.errors import UsageError
 from midstream._gadget.invocation import in_thread
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _SECONDS_TO_STOP_AT_EXIT = 5
@@ -52,6 +53,19 @@ def run_sync(function: Callable[[], Awaitable[T]]) -> T:
         ended.result()
         raise
     return task.result()
+
+
+def blocking(method: Callable[P, Awaitable[T]]) -> Callable[P, T]:
+    """The sync twin of an async method."""
+
+    def twin(*arguments: P.args, **keywords: P.kwargs) -> T:
+        return run_sync(lambda: method(*arguments, **keywords))
+
+    return update_wrapper(twin, method, assigned=("__doc__", "__annotations__", "__module__"))
+
+
+def is_background_thread() -> bool:
+    return any(thread is threading.current_thread() for _, thread in _loops.values())
 
 
 def iterate_sync(batches: AsyncGenerator[Sequence[T], None]) -> Iterator[T]:

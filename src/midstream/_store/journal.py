@@ -1,0 +1,299 @@
+"""One claim on a conversation: a run's entries go to the store through it, and posts come back."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from midstream._core.errors import ConversationBusy, StoreError, StreamInterrupted, UsageError
+from midstream._core.events import Event, RetryEvent
+from midstream._core.excerpts import shorten
+from midstream._core.messages import Message
+from midstream._engine.state import entries
+from midstream._engine.state.encoding import Json, entry_data, reader_of
+from midstream._engine.state.histories import history_of
+from midstream._engine.state.log import Holder
+from midstream._engine.state.state import State
+from midstream._engine.state.stops import pending
+from midstream._store import tables
+from midstream._store.batches import (
+    EPOCH_BITS,
+    FROM_ENTRIES,
+    Batch,
+    Followed,
+    Replay,
+    encode,
+    is_kept,
+    length_of,
+)
+from midstream._store.database import Session
+from midstream._store.site import Site
+from midstream._store.tables import Head, Name, Post, Status
+from midstream._store.watcher import Watch
+
+_WRITE_SECONDS = 0.2  # what nobody waits for, such as text, is written this often
+_TITLE_CHARACTERS = 100
+_ANSWERS_KEPT = 1_000
+# A snapshot is written once it would halve the reading of a log that is longer than this.
+_SHORT_LOG_BYTES = 32_000
+
+
+class StoreJournal:
+    def __init__(self, site: Site, name: Name) -> None:
+        self.position = 0
+        self.listeners: list[Callable[[Followed | None], None]] = []  # get each event at once, and then None
+        self.changes: dict[str, Any] = {}  # for the conversation's row, with the next write
+        self._site = site
+        self._name = name
+        self._claiming: asyncio.Future[tuple[list[bytes], list[Post]]] | None = None
+        self._head: Head | None = None
+        self._lock = threading.Lock()  # a message can be sent from any thread
+        self._batch = Batch(0)
+        self._unsent: list[bytes] = []
+        self._snapshot: Json | None = None
+        self._posts_taken = self._posts_seen = self._batches = 0
+        self._is_writing = self._is_closing = self._is_closed = self._is_lost = self._has_entries = False
+        self._has_begun = asyncio.Event()
+        self._one_write = asyncio.Lock()
+        self._timer: asyncio.TimerHandle | None = None
+        self._background: set[asyncio.Task[None]] = set()
+        self._state: State
+        self._holder: Holder | None
+        self._watch: Watch
+        self.loop: asyncio.AbstractEventLoop
+
+    @property
+    def is_current(self) -> bool:
+        return time.monotonic() - self._watch.confirmed < self._site.takeover_after * 0.75
+
+    async def open(self, holder: Holder | None) -> tuple[State, list[Message], bool]:
+        self._holder, self.loop, began = holder, asyncio.get_running_loop(), time.monotonic()
+        self._claiming = asyncio.ensure_future(self._site.database.write(self._claim, durable=False))
+        batches, posts = await asyncio.shield(self._claiming)
+        head = self._head
+        assert head
+        self._watch = Watch(head.key, self._write_now, head.epoch, (head.posts, head.epoch), began)
+        self._site.watchers.add(self._watch)
+        replay = await asyncio.to_thread(self._replay, batches) if batches else Replay()
+        self._state = replay.state
+        self.position = head.epoch << EPOCH_BITS
+        self._batch = Batch(self.position)
+        self._site.journals[head.key] = self
+        if count := replay.state.is_running and replay.chars_to_withdraw:
+            self.add_event(RetryEvent(1, 0.0, StreamInterrupted("The run's process was lost."), count))
+        self._posts_taken = self._posts_seen = posts[-1].number if posts else 0
+        return replay.state, messages_in(posts), any(post.message is None for post in posts)
+
+    def add_entry(self, state: State, entry: entries.Entry, *, is_snapshot: bool = False) -> None:
+        with self._lock:
+            self._batch.add_entry(state, entry)
+            self._has_entries = True
+            if state.parent is None and isinstance(entry, entries.Opened | entries.Loaded):
+                self._note(state, entry, is_snapshot)
+        if isinstance(entry, entries.Ended) and state.parent is None:
+            self.position += 1  # its `finish`, which followers read from the store
+        elif isinstance(entry, entries.Finished):
+            self._write_soon(0.002)  # the loop usually writes it sooner, with the end of its step
+        elif isinstance(entry, entries.Queued):
+            self.loop.call_soon_threadsafe(self._write_soon, 0)
+
+    def add_event(self, event: Event) -> None:
+        if self._is_closed or not (self._head and is_kept(event)):
+            return
+        self.position += length_of(event)
+        if event.type not in FROM_ENTRIES:
+            with self._lock:
+                self._batch.add_event(event)
+        if self._timer is None:
+            self._write_soon(_WRITE_SECONDS)
+        for listener in self.listeners:
+            listener(Followed(self.position, event, time.time()))
+
+    async def sync(self, *, durable: bool = False, closing: bool = False) -> None:
+        self._is_closing = closing
+        if not self._is_writing:
+            self._begin_writing()
+        await self._write(durable=durable)
+        self._has_begun.set()
+
+    async def opened(self) -> int | None:
+        """Wait until the run is in the store, or is refused."""
+        await self._has_begun.wait()
+        return self._head.epoch << EPOCH_BITS if self._head and self._is_writing else None
+
+    async def catch_up(self) -> bool:
+        """Write all so far, for a follower. False if that cannot be done now."""
+        with suppress(StoreError):
+            if self._is_writing and not self._is_closed:
+                await asyncio.shield(self._write(durable=False))
+                return True
+        return False
+
+    async def close(self, *, keep: bool) -> None:
+        self._is_closed = True
+        if self._claiming:
+            await asyncio.gather(self._claiming, return_exceptions=True)
+        if not (head := self._head):
+            self._has_begun.set()
+            return
+        try:
+            if self._has_entries and (keep or self._is_writing):
+                self._begin_writing()
+                self.changes["status"] = resting_status(self._state)
+            else:
+                self._batch, self._posts_taken, self.changes = Batch(0), 0, {}
+            await self._write(durable="status" in self.changes, releases=True)
+        except StoreError:
+            self._site.database.held.discard((head.key, head.epoch))
+            self._site.database.stop_holding()
+            raise
+        finally:
+            self._site.database.held.discard((head.key, head.epoch))
+            self._let_go(head)
+
+    def _let_go(self, head: Head) -> None:
+        self._has_begun.set()
+        if self._timer:
+            self._timer.cancel()
+        if hasattr(self, "_watch"):
+            self._site.watchers.remove(self._watch)
+        if self._site.journals.get(head.key) is self:
+            del self._site.journals[head.key]
+        for listener in self.listeners:
+            listener(None)
+
+    def _claim(self, session: Session) -> tuple[list[bytes], list[Post]]:
+        if self._head:  # an earlier try, whose connection broke
+            self._site.database.held.discard((self._head.key, self._head.epoch))
+        head = tables.ensure(session, self._name)
+        if head.is_held:
+            raise ConversationBusy(
+                f"The conversation {head.id!r} is running. Follow it, send it a message, or wait for its end."
+            )
+        batches = tables.batches(session, head.key, head.snapshot, head.batches) or []
+        self._head, self._batches = head._replace(epoch=head.epoch + 1), head.batches
+        self._site.database.held.add((head.key, head.epoch + 1))
+        tables.claim(session, head.key, self._site.lease)
+        return batches, tables.posts(session, head.key) if head.posts else []
+
+    def _replay(self, batches: list[bytes]) -> Replay:
+        replay, size = Replay(), sum(map(len, batches))
+        for batch in batches:
+            replay.fold(batch)
+        state = replay.state
+        if not (state.is_running or state.step) and size > max(
+            _SHORT_LOG_BYTES, 2 * state.conversation.characters
+        ):
+            answered = dict(list(state.answered.items())[-_ANSWERS_KEPT:])
+            snapshot = entry_data(state, entries.Loaded(history_of(state), answered)) | {"snapshot": True}
+            self._snapshot = snapshot if 2 * len(encode(snapshot)) < size else None
+        return replay
+
+    def _note(self, state: State, entry: entries.Opened | entries.Loaded, is_snapshot: bool) -> None:
+        """Keep the conversation's row in step with its log."""
+        assert self._head
+        if isinstance(entry, entries.Opened):
+            said = [entry.prompt] if entry.prompt else []
+            if not state.is_running:
+                self.changes["run_start"] = self.position
+        else:
+            said, self._snapshot = list(entry.history.messages), None
+            self._batch.records[-1].update({"snapshot": True} if is_snapshot else {})
+            self.changes |= {"snapshot": self._batches + 1, "run_start": self.position}
+        if not (self._head.title or "title" in self.changes):
+            texts = (m.text for m in said if m.role == "user" and not m.by_library and m.text)
+            if text := next(texts, None):
+                words = text[: 10 * _TITLE_CHARACTERS].replace("\0", " ").split()
+                self.changes["title"] = shorten(" ".join(words), _TITLE_CHARACTERS)
+
+    def _begin_writing(self) -> None:
+        if self._snapshot and "run_start" in self.changes:
+            self._batch.records.insert(0, self._snapshot)
+            self.changes["snapshot"] = self._batches + 1
+        self._is_writing, self._snapshot = True, None
+        self.changes["status"] = "unfinished"
+
+    def _write_soon(self, seconds: float) -> None:
+        if self._timer is None or self._timer.when() > self.loop.time() + seconds:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = self.loop.call_later(seconds, self._write_now)
+
+    def _write_now(self) -> None:
+        self._timer = None
+        if self._is_writing and not self._is_closed and len(self._background) < 2:
+            self._background.add(task := self.loop.create_task(self._write_in_background()))
+            task.add_done_callback(self._background.discard)
+
+    async def _write_in_background(self) -> None:
+        try:
+            await self._write(durable=False)
+        except StoreError:  # the run goes on until it has to wait for the store
+            self._write_soon(1)
+
+    async def _write(self, *, durable: bool, releases: bool = False) -> None:
+        async with self._one_write:
+            head = self._head
+            assert head
+            if self._is_lost or (self._is_closed and not releases):
+                return
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
+            with self._lock:
+                if self._batch.records:
+                    self._unsent.append(self._batch.encoded())
+                    self._batch, self._batches = Batch(self.position), self._batches + 1
+            changes, began = dict(self.changes), time.monotonic()
+            new = tables.Append(
+                *(head.key, head.epoch, self._batches, [*self._unsent], self._site.lease, self._posts_taken),
+                closing=self._is_closing,
+                changes=changes,
+                releases=releases,
+            )
+            posts = await self._site.database.write(partial(tables.append, new=new), durable=durable)
+            self._unsent, self._posts_taken = [], 0
+            self.changes = {name: value for name, value in self.changes.items() if changes.get(name) != value}
+            self._site.watchers.nudge(head.key, holder=False)
+        if posts is None:
+            self._lose(releases)
+        elif not releases:
+            self._watch.confirmed = began
+            self._take(posts)
+
+    def _take(self, posts: list[Post]) -> None:
+        for post in posts:
+            if self._holder and post.number > self._posts_seen and not self._is_closed:
+                if post.message is None:  # it stays until the run has ended, in case this process dies first
+                    self._holder.stop()
+                    return
+                self._posts_seen = post.number
+                with suppress(UsageError):  # the run has ended, and the post waits for the next one
+                    self._holder.send(*messages_in([post]))
+                    self._posts_taken = post.number
+
+    def _lose(self, is_releasing: bool) -> None:
+        self._is_lost = True
+        error = ConversationBusy(
+            f"The conversation {self._name.id!r} was deleted, or another process took it over while this one "
+            "was silent. This run has stopped, and nothing more of it is stored."
+        )
+        if is_releasing or not self._holder:
+            raise error
+        self._holder.stop(error)
+
+
+def messages_in(posts: list[Post]) -> list[Message]:
+    return [reader_of(Message)(json.loads(post.message)) for post in posts if post.message]
+
+
+def resting_status(state: State) -> Status:
+    if state.is_running:
+        return "unfinished"
+    return "idle" if not state.step else "paused" if pending(state) else "unfinished"
