@@ -13,7 +13,8 @@ from collections import OrderedDict, deque
 from collections.abc import AsyncIterable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple, Protocol, TypeGuard
+from itertools import islice
+from typing import Any, NamedTuple, Protocol
 
 import pydantic_monty as monty
 
@@ -22,7 +23,7 @@ from midstream._parsing.json_values import parse_json
 from midstream._scripts import functions, limits, processes, syntax
 from midstream._scripts.advice import explained
 from midstream._scripts.analysis import Analysis, Read, forgotten_await
-from midstream._scripts.interpreter import Complete, Interpreter, ScriptError, State, advance
+from midstream._scripts.interpreter import Complete, Interpreter, ScriptError
 from midstream._scripts.rewriting import Rewriter
 from midstream._scripts.splitter import Statement
 
@@ -30,8 +31,10 @@ from midstream._scripts.splitter import Statement
 _PRELUDE = """\
 import _script_calls
 _script_value = None
+async def _script_ask(name, text, answered):
+    return await _script_host(name, text, answered)
 _script_calls.host.update(
-    call=lambda name, text: _script_host(name, text),
+    call=_script_ask,
     wait=lambda ticket: _script_wait(ticket),
     wake=lambda ticket: _script_wake(ticket),
     line=lambda: _script_line,
@@ -44,6 +47,7 @@ _script_value is None or _script_calls.show(_script_value)
 """
 # Monty lists all the waiting calls at each turn, so they are answered a fraction at a time.
 _TURNS_TO_ANSWER_ALL = 32
+_FEWEST_SENT_AHEAD, _MOST_CHARACTERS_SENT_AHEAD = 64, 1_000_000
 
 
 class CallFailed(Exception):
@@ -66,6 +70,7 @@ class _Call(NamedTuple):
     future: int
     gadget: Gadget
     parameters: dict[str, Any]
+    is_alone: bool  # no other task of the script could run when it was made
 
 
 class _Sleep(NamedTuple):
@@ -98,7 +103,7 @@ class Execution:
         self._ids: dict[int, str] = {}
         self._waiting: dict[int, int] = {}  # the futures of tasks that wait for a semaphore, by ticket
         self._woken: list[int] = []
-        self._stored: deque[str] = deque()  # values of the next calls, in a replay
+        self._sent_ahead = _FEWEST_SENT_AHEAD  # how many stored values the sandbox gets at once, in a replay
         self._seconds_slept = 0.0
         self._argument_characters = 0
 
@@ -149,10 +154,12 @@ class Execution:
         name, read.call.func = ast.unparse(read.call.func), ast.Name("_script_calls.encode", ast.Load())
         arguments = ast.copy_location(ast.Expr(read.call), read.call)
         code = self._rewriter.rewrite(ast.Module([arguments], []), self.line)
-        text = await self._evaluate(f"{code.source}\n_script_value", code.line_in_script)
+        source = f"{code.source}\n_script_value, _script_calls.take_answered()"
+        text, answered = await self._evaluate(source, code.line_in_script)
+        await self._check(answered)
         self._inputs["_script_value"] = None
         try:
-            id = self._start(self._gadgets[name], self._parameters(name, text))
+            id = self._calls.start(self._gadgets[name].name, self._parameters(name, text))
         except TypeError as error:
             raise ScriptError(f"TypeError: {error}") from None
         self._deferred[read.name] = _Deferred(id, self.line, len(self._interpreter.output))
@@ -183,8 +190,6 @@ class Execution:
                     state = await interpreter.resume(
                         state.resume, await self._answers(state.pending_call_ids)
                     )
-                elif self._is_stored(state):
-                    state = await self._replay(state)
                 else:
                     state = await interpreter.resume(state.resume, await self._answer(state))
         except ScriptError as error:
@@ -194,50 +199,36 @@ class Execution:
         self._waiting, self._woken = {}, []
         return state.value
 
-    def _is_stored(self, state: State) -> bool:
-        """Whether it is a call with a stored value, and nothing else could happen before that comes."""
-        if not self._stored and self._calls.is_replaying:
-            self._stored.extend(getattr(self._calls, "stored_values", tuple)())
-        return (
-            bool(self._stored)
-            and not (self._awaited or self._woken or self._deferred)
-            and _is_lone_call(state)
-        )
+    def _values_ahead(self) -> list[str]:
+        """In a replay, the values of the next calls, with which the sandbox answers them by itself."""
+        if not self._calls.is_replaying or self._awaited or self._waiting or self._woken or self._deferred:
+            return []
+        values, characters = [], 0
+        for value in islice(getattr(self._calls, "stored_values", tuple)(), self._sent_ahead):
+            values.append(value)
+            if (characters := characters + len(value)) > _MOST_CHARACTERS_SENT_AHEAD:
+                break
+        return values[:-1]  # so that the sandbox must report back while this is still a replay
 
-    async def _replay(self, state: State) -> State:
-        """Answer a row of such calls in the interpreter's thread, and then check them against the record."""
-        made: list[tuple[Gadget, dict[str, Any]]] = []
-        values = iter(self._stored)
-
-        def answer_all(state: State) -> State:
-            while _is_lone_call(state) and len(made) < len(self._stored):
-                name, text = state.args
-                try:
-                    made.append((self._gadgets[name], self._parameters(name, text)))
-                    answer: Exception = StopIteration(next(values))
-                except TypeError as error:
-                    answer = error
-                state = advance(state.resume({"exception": answer}))
-            return state
-
-        failure = None
+    async def _check(self, answered: Any) -> None:
+        """Go through the calls that the sandbox has answered by itself, as if it had asked."""
         try:
-            state = await self._interpreter.turn(lambda: answer_all(state))
-        except ScriptError as error:
-            failure = error
-        for gadget, parameters in made:
-            await self._calls.value(self._start(gadget, parameters))
-        if failure:
-            raise failure
-        return state
+            self._sent_ahead = max(2 * len(answered), _FEWEST_SENT_AHEAD)
+            calls = [(self._gadgets[name].name, self._parameters(name, text)) for name, text in answered]
+        except (TypeError, ValueError, KeyError):
+            raise ScriptError("After its pause, the script did not make the same calls as before.") from None
+        for name, parameters in calls:
+            await self._calls.value(self._calls.start(name, parameters))
 
     async def _answer(self, request: monty.FunctionSnapshot) -> monty.ExternalResult:
         match request.function_name, request.args:
-            case "_script_host", (str(name), text) if name in self._gadgets:
+            case "_script_host", (str(name), str(text), answered) if name in self._gadgets:
+                await self._check(answered)
                 try:
-                    call = _Call(request.call_id, self._gadgets[name], self._parameters(name, text))
+                    parameters = self._parameters(name, text)
                 except TypeError as error:
                     return {"exception": error}
+                call = _Call(request.call_id, self._gadgets[name], parameters, request.allow_eager_await)
                 self._awaited.append(call)
                 self._unstarted.append(call)
                 self._start_reads()
@@ -287,9 +278,10 @@ class Execution:
             await self._settle(None)
             self._start_next()
         try:
-            return oldest.future, {"return_value": await self._calls.value(self._ids.pop(oldest.future))}
+            value = await self._calls.value(self._ids.pop(oldest.future))
         except CallFailed as error:
             return oldest.future, {"exception": RuntimeError(str(error))}
+        return oldest.future, {"return_value": (value, self._values_ahead() if oldest.is_alone else [])}
 
     def _start_reads(self) -> None:
         """Start the calls up to the next one that must run alone."""
@@ -297,13 +289,8 @@ class Execution:
             self._start_next()
 
     def _start_next(self) -> None:
-        future, gadget, parameters = self._unstarted.popleft()
-        self._ids[future] = self._start(gadget, parameters)
-
-    def _start(self, gadget: Gadget, parameters: dict[str, Any]) -> str:
-        if self._stored:
-            self._stored.popleft()
-        return self._calls.start(gadget.name, parameters)
+        call = self._unstarted.popleft()
+        self._ids[call.future] = self._calls.start(call.gadget.name, call.parameters)
 
     async def _sleep(self, seconds: float) -> None:
         if seconds > 0 and not self._calls.is_replaying:
@@ -327,15 +314,6 @@ class Execution:
             return functions.parameters(name, self._gadgets[name], arguments, dict(keywords))
         except (ValueError, TypeError) as error:
             raise TypeError(f"The arguments of {name} cannot be used: {error}.") from None
-
-
-def _is_lone_call(state: State) -> TypeGuard[monty.FunctionSnapshot]:
-    """Whether it is a call of a gadget, at a time when no other task of the script can run."""
-    return (
-        isinstance(state, monty.FunctionSnapshot)
-        and state.function_name == "_script_host"
-        and state.allow_eager_await
-    )
 
 
 def _overlaps(gadget: Gadget) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import keyword
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from midstream._gadget import Gadget
@@ -25,7 +26,7 @@ _MOST_CHOICES = 12
 
 def by_python_name(gadgets: Iterable[Gadget]) -> dict[str, Gadget]:
     named = {gadget.name: gadget for gadget in gadgets}
-    return {name: named[given] for name, given in _python_names(named).items()}
+    return {name: named[given] for name, given in _python_names(tuple(named)).items()}
 
 
 def description(functions: Mapping[str, Gadget]) -> str:
@@ -34,14 +35,14 @@ def description(functions: Mapping[str, Gadget]) -> str:
 
 
 def signature(name: str, gadget: Gadget) -> str:
-    parameters = ", ".join(_python_names(gadget.schema.get("properties", ())))
+    parameters = ", ".join(_python_names(tuple(gadget.schema.get("properties", ()))))
     returns = gadget._return_schema
     return f"{name}({parameters}) -> {_type(returns, returns or {})}"
 
 
 def parameters(name: str, gadget: Gadget, arguments: Sequence[Any], keywords: Json) -> Json:
     """A call's parameters. A ValueError says what to write."""
-    names = _python_names(gadget.schema.get("properties", ()))
+    names = _python_names(tuple(gadget.schema.get("properties", ())))
     given = dict(zip(names.values(), arguments, strict=False))
     given.update((names.get(key, key), value) for key, value in keywords.items())
     if len(given) < len(arguments) + len(keywords):
@@ -50,7 +51,8 @@ def parameters(name: str, gadget: Gadget, arguments: Sequence[Any], keywords: Js
     return gadget._respell(given)
 
 
-def _python_names(names: Iterable[str]) -> dict[str, str]:
+@lru_cache(maxsize=1024)
+def _python_names(names: tuple[str, ...]) -> dict[str, str]:
     """For each name, in order, one that Python can write: `get-order` is `get_order`, and `from` `from_`."""
     given = dict.fromkeys(names)
     found: dict[str, str] = {}

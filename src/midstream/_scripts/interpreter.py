@@ -71,7 +71,7 @@ class Interpreter:
         return await self.resume(start, source)
 
     async def resume(self, step: Callable[[T], monty.SyncSnapshot], answer: T) -> State:
-        return await self.turn(lambda: advance(step(answer)))
+        return await self.turn(lambda: _advance(step(answer)))
 
     async def turn(self, work: Callable[[], T]) -> T:
         """Let the interpreter run until it needs something."""
@@ -83,8 +83,6 @@ class Interpreter:
             return await asyncio.wrap_future(outcome)
         except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
             raise ScriptError(error.display("type-msg"), self._line_of(error.traceback())) from None
-        except ScriptError:
-            raise
         except Exception as error:
             raise ScriptError(f"The interpreter failed: {error}") from None
 
@@ -142,7 +140,7 @@ class Interpreter:
         return None
 
 
-def advance(state: monty.SyncSnapshot) -> State:
+def _advance(state: monty.SyncSnapshot) -> State:
     """In the interpreter's thread, answer what needs nothing of the run."""
     while True:
         if isinstance(state, monty.MontyComplete):

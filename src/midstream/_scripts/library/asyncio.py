@@ -3,15 +3,27 @@
 import asyncio
 from typing import Any
 
-from _script_calls import host  # type: ignore[import-not-found]
+from _script_calls import ahead, host  # type: ignore[import-not-found]
 
-run, sleep, create_task, Task = asyncio.run, asyncio.sleep, asyncio.create_task, asyncio.Task
+run, sleep, Task = asyncio.run, asyncio.sleep, asyncio.Task
 ALL_COMPLETED, FIRST_EXCEPTION = asyncio.ALL_COMPLETED, asyncio.FIRST_EXCEPTION
 _tickets = 0
 
 
+def create_task(coroutine: Any, *, name: Any = None) -> Any:
+    ahead.clear()
+    return asyncio.create_task(coroutine, name=name)
+
+
 def gather(*awaitables: Any, return_exceptions: bool = False) -> Any:
-    return asyncio.gather(*(map(_value_or_error, awaitables) if return_exceptions else awaitables))
+    # Only a coroutine is wrapped if it can be helped, since another gather would then start later.
+    children = {
+        id(one): _child(one, return_exceptions)
+        if return_exceptions or repr(one).startswith("<coroutine object")
+        else one
+        for one in awaitables
+    }
+    return asyncio.gather(*[children[id(one)] for one in awaitables])
 
 
 def wait(tasks: Any, *, timeout: Any = None, return_when: str = ALL_COMPLETED) -> Any:
@@ -21,10 +33,13 @@ def wait(tasks: Any, *, timeout: Any = None, return_when: str = ALL_COMPLETED) -
     return asyncio.wait(tasks, return_when=return_when)
 
 
-async def _value_or_error(awaitable: Any) -> Any:
+async def _child(awaitable: Any, return_exceptions: bool) -> Any:
+    ahead.clear()
     try:
         return await awaitable
     except Exception as error:
+        if not return_exceptions:
+            raise
         from _script_objects import is_unsupported  # type: ignore[import-not-found]
 
         if is_unsupported(error):

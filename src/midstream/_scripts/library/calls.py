@@ -8,6 +8,11 @@ host: dict[str, Any] = {}  # what only the script's own module can reach, by nam
 unawaited: dict[int, tuple[str, int]] = {}
 _made = 0
 
+# In a replay, the host sends the values of the next calls ahead, which saves a round trip for each.
+ahead: list[str] = []  # the next is last. They hold only while no other task can run
+_answered: list[tuple[str, str]] = []  # with those values, and not yet checked by the host
+_accepted: set[Any] = set()  # forms of call that the host has taken. One that it refuses has no value
+
 
 def function(name: str) -> Any:
     # Monty starts a call of the host as soon as it is made, and forgets it when the statement ends. Behind a
@@ -29,10 +34,21 @@ def encode(*arguments: Any, **keywords: Any) -> str:
 
 async def _script_call(key: int, name: str, arguments: Any, keywords: Any) -> Any:
     unawaited.pop(key)
-    try:
-        return await host["call"](name, encode(*arguments, **keywords))
-    except StopIteration as stored:  # only an exception can answer an `await` without a second round trip
-        return json.loads(str(stored))
+    text, form = encode(*arguments, **keywords), (name, len(arguments), *keywords)
+    if ahead and form in _accepted and "NaN" not in text and "Infinity" not in text:
+        _answered.append((name, text))
+        return json.loads(ahead.pop())
+    value, values = await host["call"](name, text, take_answered())
+    _accepted.add(form)
+    ahead.extend(values[::-1])
+    return value
+
+
+def take_answered() -> list[tuple[str, str]]:
+    answered = _answered[:]
+    _answered.clear()
+    ahead.clear()
+    return answered
 
 
 def _plain(value: Any) -> Any:
