@@ -1,8 +1,11 @@
 """Streams that no recording shows. These are written by hand, from the SDKs' types and the vendors' docs."""
 
+import contextlib
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from models.harness import answer
 from models.scenes import agent_on
 from support.server import WIRES, Call, Cut, Drop, Finish, RawReply, Server, Stall, Thinking, Tokens
@@ -10,6 +13,7 @@ from support.wires import sse
 
 from midstream._core import errors
 from midstream._core.usage import Usage
+from midstream._models.decoding import EventReader
 
 DONE = b"data: [DONE]\n\n"
 
@@ -20,6 +24,42 @@ def chunk(**delta):
 
 def fragment(arguments, name=None, **fields):
     return {"function": {"name": name, "arguments": arguments}, **fields}
+
+
+ODD_LINES = [
+    ": ping",
+    "event: other",
+    "event: error",
+    "data: [DONE]",
+    "data: 5",
+    'data: {"a":',
+    "data: 1}",
+    'data: {"a": "\\ud83d"}',
+    'data: {"a": "\\ude00"}',
+    'data:{"b": 1}',
+    "stray",
+    "",
+]
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 40), st.lists(st.sampled_from(ODD_LINES), max_size=3)), max_size=4),
+    st.sampled_from(["", "event: delta\n"]),
+    st.sampled_from(["\n", "\r\n"]),
+)
+def test_a_long_read_gives_the_events_of_many_short_ones(runs, name, newline):
+    event = f'{name}data: {{"text": "{"x" * 200}"}}\n\n'
+    text = "".join(event * count + "".join(f"{line}\n" for line in odd) for count, odd in runs) + event * 21
+    data = text.replace("\n", newline).encode()
+
+    def read(size):
+        reader, events = EventReader(), []
+        with contextlib.suppress(errors.ModelError):
+            for start in range(0, len(data), size):
+                events += reader.feed(data[start : start + size])
+        return events, reader.stray
+
+    assert read(len(data)) == read(1_000)
 
 
 @pytest.mark.parametrize("wire", WIRES)

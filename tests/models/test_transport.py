@@ -38,7 +38,7 @@ PAGE = b"<html><head><title>Sign in to\n the proxy</title></head></html>"
         (RawReply(b'data: {"choices": [{\n\n'), "not valid JSON", True),
         (RawReply(b'data: {"choices": [7]}\n\n'), "not in the form", False),
         (RawReply(itertools.repeat(b"x" * 1_000_000)), "longer than the limit", False),
-        (RawReply(itertools.repeat(b"x" * 100_000), status=400), "xxx...", False),
+        (RawReply(itertools.repeat(b"x" * 100_000), status=400), "xxx…", False),
         (HttpError(400, {"error": "gemma does not support tools"}), 'protocol="blocks"', False),
         (HttpError(500, headers={"x-should-retry": "false"}), "Scripted 500", False),
     ],

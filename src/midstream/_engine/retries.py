@@ -37,9 +37,12 @@ class Retries:
 
     async def turn(self, model: Model) -> None:
         """Wait until a request may be sent to `model`."""
-        throttle = self._throttle = self._pacer.throttle(model)
-        await throttle.turn()
-        await self._pacer.turn()
+        throttle = self._throttle
+        if throttle is None or throttle.model is not model:
+            throttle = self._throttle = self._pacer.throttle(model)
+        if throttle.interval or self._pacer.interval:
+            await throttle.turn()
+            await self._pacer.turn()
         self._ticket = throttle.ticket()
 
     def reset(self) -> None:
@@ -52,7 +55,7 @@ class Retries:
         if isinstance(error, RateLimitError) and self._throttle and self._most:
             pause = _FIRST_BACKOFF if error.retry_after is None else error.retry_after
             before, self._progress = self._progress, self._throttle.refused(self._ticket, pause)
-            # While other runs get through, being refused again is a place in a queue, and no failure.
+            # Do not count this 429: other runs are getting through.
             if before is not None and self._progress > before and self._free < _MOST_FREE_RETRIES:
                 self._free += 1
                 self.used -= 1
@@ -71,13 +74,13 @@ class _Queue:
     """Spaces requests by `_spacing()`, across loops and threads, first come first served."""
 
     def __init__(self, interval: float = 0.0) -> None:
-        self._interval = interval
+        self.interval = interval
         self._next = 0.0
         self._lock = threading.Lock()
         self._queues: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
 
     async def turn(self) -> None:
-        if not self._interval:
+        if not self.interval:
             return
         # No time is booked ahead, so a run that is cancelled in the queue delays nobody.
         queue = self._queues.setdefault(asyncio.get_running_loop(), asyncio.Lock())
@@ -93,7 +96,7 @@ class _Queue:
             return wait
 
     def _spacing(self) -> float:
-        return self._interval
+        return self.interval
 
 
 class _Throttle(_Queue):
@@ -104,14 +107,14 @@ class _Throttle(_Queue):
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self._model = model  # Holding it keeps its id, which finds this throttle, from being used again.
+        self.model = model  # Holding it keeps its id, which finds this throttle, from being used again.
         self._round = self._sent = self._refused = self._progress = 0
         self._resumed = 0.0
 
     def ticket(self) -> tuple[int, int]:
-        with self._lock:
-            self._sent += 1
-            return self._round, self._sent
+        """It takes no lock, since a count that is one short does no harm."""
+        self._sent += 1
+        return self._round, self._sent
 
     def refused(self, ticket: tuple[int, int], pause: float) -> int:
         """Note a 429. Gives the number of rounds in which some request got through."""
@@ -122,14 +125,14 @@ class _Throttle(_Queue):
                 got_through = place > self._refused
                 # If none gets through, slowing down would only make every run take longer to fail.
                 if got_through or self._spacing() < _FIRST_SPACING / 10:
-                    self._interval = min(max(self._spacing() * _SLOWDOWN, _FIRST_SPACING), _LONGEST_BACKOFF)
+                    self.interval = min(max(self._spacing() * _SLOWDOWN, _FIRST_SPACING), _LONGEST_BACKOFF)
                     self._next = self._resumed = time.monotonic() + pause
                     self._round, self._sent, self._refused = round + 1, 0, 0
                     self._progress += got_through
             return self._progress
 
     def _spacing(self) -> float:
-        return self._interval * math.pow(0.5, max(0.0, time.monotonic() - self._resumed) / _HALF_LIFE)
+        return self.interval * math.pow(0.5, max(0.0, time.monotonic() - self._resumed) / _HALF_LIFE)
 
 
 class Pacer(_Queue):

@@ -68,12 +68,12 @@ def _alternating(history: list[wire.Turn], target: Target) -> list[bytes]:
     """Many chat templates insist that roles alternate, so neighbours of one role are joined."""
     messages: list[bytes] = []
     joined: dict[int, list[wire.Turn]] = {}
-    last = None
+    last, is_strict = None, target.host.strict_turns
     for turn in history:
         if last and last.role == turn.role:
             joined.setdefault(len(messages) - 1, [last]).append(turn)
             continue
-        if last and target.host.strict_turns and (last.role, turn.role) == ("gadget", "user"):
+        if is_strict and last and (last.role, turn.role) == ("gadget", "user"):
             messages.append(b'{"role":"assistant","content":"OK"}')
         messages.append(turn.json)
         last = turn
@@ -133,7 +133,7 @@ def _assistant(parts: list[Part], target: Target) -> list[Json]:
     text = "".join(part.text for part in parts if isinstance(part, Text))
     if not calls and not text.strip():
         return []
-    turn: Json = {"role": "assistant", "content": text, **_joined_reasoning(reasoning)}
+    turn: Json = {"role": "assistant", "content": text, **(_joined_reasoning(reasoning) if reasoning else {})}
     if thought := turn.pop("thinking", None):  # Mistral has it inside the content.
         thinking = {"type": "thinking", "thinking": [{"type": "text", "text": thought}]}
         turn["content"] = [thinking, {"type": "text", "text": text}] if text else [thinking]
@@ -209,6 +209,9 @@ class Decoder(decoding.OpenAIDecoder):
                     text = delta.get("content")
                     if len(delta) == 1 and type(text) is str and text and not self._reasoning:
                         out.append(text)
+                    elif len(delta) == 1 and not self._reasoning and "tool_calls" in delta:
+                        for fragment in delta["tool_calls"] or ():
+                            self._fragment(fragment, out)
                     else:
                         self._delta(delta, out)
             elif event is decoding.DONE:
@@ -274,6 +277,9 @@ class Decoder(decoding.OpenAIDecoder):
         if extra := fragment.get("extra_content"):
             self._keep({"extra_content": extra}, out)
         pieces = [CallDelta(index, _arguments(fragment), name, id)]
+        if not name and index in self._named and not self._nameless:
+            out += pieces
+            return
         if not (name or index in self._named or id in self._ids):
             self._hold(len(to_json(fragment)))
             self._nameless.setdefault(index, []).extend(pieces)

@@ -21,6 +21,8 @@ MAX_EVENT_BYTES = 64_000_000
 DONE: Json = {"type": "[DONE]"}
 
 _STANDARD_TIERS = ("", "auto", "default", "standard", "on_demand", "unspecified", "traffic_type_unspecified")
+_BACKLOG_BYTES = 4_096
+_GAP = re.compile(rb"\n\r?\n(?:event: (?!error)[\w.]+\r?\n)?data: (?=\{)")
 _FIELDS = (b"event:", b":", b"id:", b"retry:")
 _ESCAPE = re.compile(
     rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(?P<high>\\ud[89ab]..)(?=\")|(?P<low>\\ud[c-f]..)|(?P<lone>\\ud[89ab]..)",
@@ -51,6 +53,35 @@ class EventReader:
             data = self._whole_lines(data)
         for secret in self._secrets:
             data = data.replace(secret, b"[key]")
+        if len(data) > _BACKLOG_BYTES and (gap := _GAP.search(data, len(data) // 2)):
+            return self._backlog(data, gap[0])
+        return self._lines(data)
+
+    def close(self) -> Iterator[Json]:
+        """The body has ended. A last event counts without its newline, but only if it is whole."""
+        if any(field.startswith(self._line) for field in (b"data:", *_FIELDS)):
+            self._line.clear()
+        with contextlib.suppress(ModelError):
+            yield from self.feed(b"\n\n")
+
+    def _backlog(self, data: bytes, gap: bytes) -> Iterator[Json]:
+        """Most events of a long read have the same `gap` between their data, and need no look at lines."""
+        first, *pieces = data.split(gap)
+        yield from self._lines(first)
+        plain = not (self._is_error or self.unfinished)
+        for piece in pieces:
+            try:
+                event = from_json(piece) if plain else None
+            except ValueError:
+                event = None
+            if type(event) is dict:
+                self.spoke = True
+                yield event
+            else:
+                yield from self._lines(gap + piece)
+                plain = not (self._is_error or self.unfinished)
+
+    def _lines(self, data: bytes) -> Iterator[Json]:
         unusual = self._is_error or bool(self.unfinished)
         for line in data.splitlines():
             if not unusual:
@@ -69,13 +100,6 @@ class EventReader:
                 self.spoke = True
                 yield event
             unusual = self._is_error or bool(self.unfinished)
-
-    def close(self) -> Iterator[Json]:
-        """The body has ended. A last event counts without its newline, but only if it is whole."""
-        if any(field.startswith(self._line) for field in (b"data:", *_FIELDS)):
-            self._line.clear()
-        with contextlib.suppress(ModelError):
-            yield from self.feed(b"\n\n")
 
     def _whole_lines(self, data: bytes) -> bytes:
         if self._after_return:

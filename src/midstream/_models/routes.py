@@ -1,6 +1,7 @@
 """The ways in which one model can be asked, and what its server's refusals teach about them."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import SplitResult
 
@@ -56,9 +57,7 @@ class Route(NamedTuple):
 
     @property
     def url(self) -> str:
-        path, _, query = self.wire.path(self.base_url.path, self.target).partition("?")
-        query = "&".join(filter(None, (query, self.base_url.query)))
-        return self.base_url._replace(path=path, query=query, fragment="").geturl()
+        return _joined(self.base_url, self.wire.path(self.base_url.path, self.target))
 
     def corrected(self, **fields: Any) -> "Route":
         return self._replace(target=self.target._replace(family=self.target.family._replace(**fields)))
@@ -73,6 +72,8 @@ class Routes:
         self._official = official
 
     def first(self, request: Request) -> Route:
+        if not request.web_search:
+            return self.current
         for route in (self.current, *self._routes):
             if _serves(route, request):
                 return route
@@ -104,6 +105,13 @@ class Routes:
             if family.maker:  # Its row tells which media it takes, so the fault was in the one file.
                 known += "images", "documents"
             self.current = route.corrected(**{field: getattr(family, field) for field in known})
+
+
+@lru_cache(maxsize=64)
+def _joined(base_url: SplitResult, path: str) -> str:
+    path, _, query = path.partition("?")
+    query = "&".join(filter(None, (query, base_url.query)))
+    return base_url._replace(path=path, query=query, fragment="").geturl()
 
 
 def _serves(route: Route, request: Request) -> bool:

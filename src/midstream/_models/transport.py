@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from midstream._core.errors import ConnectionFailed, ModelError, StreamInterrupted, UsageError
 from midstream._core.excerpts import shorten
-from midstream._core.media import Media
+from midstream._core.media import Document, Image
 from midstream._core.messages import GadgetResult, Message, each_derived
 from midstream._core.model import Delta, ModelInfo, Request, ThinkingDelta
 from midstream._core.usage import Bill, Usage
@@ -59,6 +59,7 @@ class HttpModel:
         self.info = info
         self._routes = routes
         self._credentials = credentials
+        self._authorization: tuple[dict[str, str], list[str]] | None = None  # unless a function gives it
         self._timeouts = timeouts
         self._address = routes.current.base_url.netloc.rpartition("@")[2]
 
@@ -141,7 +142,9 @@ class HttpModel:
     async def _open(self, request: Request) -> tuple[ClientResponse, Route, Encoded, list[str]]:
         """Send the request, and again at once for as long as a refusal shows what the server would take."""
         route = self._routes.first(request)
-        headers, secrets = await authorization(self._credentials)
+        headers, secrets = self._authorization or await authorization(self._credentials)
+        if not (callable(self._credentials.key) or self._credentials.get_headers):
+            self._authorization = headers, secrets
         encoded = _encoded(request, route)
         while True:
             sent = {**_HEADERS, **route.wire.headers, **headers}
@@ -278,7 +281,7 @@ def _encoded(request: Request, route: Route) -> Encoded:
 
 def _has_media(message: Message) -> bool:
     for part in message.parts:
-        if isinstance(part, Media) or (isinstance(part, GadgetResult) and part.attachments):
+        if isinstance(part, (Image, Document)) or (isinstance(part, GadgetResult) and part.attachments):
             return True
     return False
 
@@ -289,7 +292,7 @@ def _may_cut_in_silence(target: Target) -> bool:
 
 
 def _says_something(deltas: list[Delta]) -> bool:
-    return any(not isinstance(delta, Usage | Bill) and delta != _NO_THOUGHT for delta in deltas)
+    return any(not isinstance(delta, (Usage, Bill)) and delta != _NO_THOUGHT for delta in deltas)
 
 
 def _broken_off(error: Exception, content: StreamReader) -> tuple[ModelError, bytes]:

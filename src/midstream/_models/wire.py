@@ -120,6 +120,7 @@ def call_id(invocation_id: str, accepted: re.Pattern[str] = _USUAL_ID) -> str:
     return hashlib.sha256(invocation_id.encode(errors="replace")).hexdigest()[:9]
 
 
+@lru_cache(maxsize=1024)
 def call_name(name: str) -> str:
     """A name that providers take. A model may have called a gadget by any name at all."""
     return re.sub(r"[^\w-]", "_", name[:64], flags=re.ASCII) or "_"
@@ -127,7 +128,7 @@ def call_name(name: str) -> str:
 
 def body(settings: Json, options: Mapping[str, Any], **lists: list[bytes]) -> bytes:
     """A request body, from settings, the user's options and lists whose items are already encoded."""
-    settings = _merged(settings, options)
+    settings = _merged(settings, options) if options else present(settings)
     fields: list[bytes] = []
     for name, items in lists.items():
         if items := [*filter(None, items), *map(to_json, settings.pop(name, ()))]:
@@ -188,12 +189,26 @@ def history(request: Request, target: Target, form: Form) -> list[Turn]:
     """The messages as one server must get them. None is encoded twice."""
 
     def encode(message: Message) -> list[Turn]:
+        if _is_plain(message):
+            json = to_json(form.items(message.role, parts := [*message.parts], target))[1:-1]
+            return [Turn(message.role, parts, json, [], None)] if json else []
         parts, after = _fitted(message, target, form)
         made = [form.turn(message.role, parts, target, aside(message.parts, target, "prefix"))]
         made += [form.turn("user", after, target)] if after else []
         return [turn for turn in made if turn.json]
 
     return [*chain.from_iterable(each_derived(request.messages, "wire", target, encode))]
+
+
+def _is_plain(message: Message) -> bool:
+    """Whether every server gets the message's parts as they are, as it does with most."""
+    texts = 0
+    for part in message.parts:
+        if type(part) is Text:
+            texts += 1
+        elif type(part) is not GadgetCall and (type(part) is not GadgetResult or part.attachments):
+            return False
+    return texts < 2
 
 
 def joiners(request: Request, target: Target) -> tuple[GadgetSpec, ...]:

@@ -49,6 +49,8 @@ TAGS = (
     "<\uff5ctool",
     "<\uff5cDSML",
 )
+_PROSE_TAGS = (*_THINKING, *_FENCES)
+_ALL_TAGS = (*_PROSE_TAGS, *TAGS)
 _TAG = re.compile("|".join([*map(re.escape, TAGS), "<(?:tool_call|function) name=", "<start_function_call>"]))
 _WRAPPING = re.compile(r"(?:\s|[,;]|</?tool_calls?>|</?function_calls?>|<\|python_tag\|>|\[TOOL_CALLS\])*+")
 _FUNCTION = re.compile(r"<function=([\w-]+)>(.*?)</function>", re.DOTALL)
@@ -80,7 +82,7 @@ _ONLY_MARKUP = re.compile(r"(?:\s|[\]}]|<[^<>]*>|\[/?[A-Z_]+\])*+")
 
 
 class TagFilter:
-    """Takes reasoning out of the text, and holds back all that follows one of `call_tags`.
+    """Takes reasoning out of the text, and holds back all that follows the tag of a call, if it `may_call`.
 
     A tag counts at the start of a line, outside code fences and blocks. Anywhere else it is being quoted.
     """
@@ -90,14 +92,15 @@ class TagFilter:
         request: Request,
         prose: Callable[[str, list[Item]], None],
         in_block: Callable[[], bool],
-        call_tags: tuple[str, ...],
+        *,
+        may_call: bool,
     ) -> None:
         self.idle = True  # not in reasoning, and nothing is kept back
         self.saw_reasoning = False
         self._request = request
         self._prose = prose
         self._in_block = in_block
-        self._tags = (*_THINKING, *_FENCES, *call_tags)
+        self._tags = _ALL_TAGS if may_call else _PROSE_TAGS
         self._undecided = ""
         self._held: list[str] = []
         self._closer: str | None = None  # while in reasoning
@@ -198,11 +201,11 @@ class TagFilter:
 
 
 def prose_of(items: list[Item]) -> str:
-    return "".join(item for item in items if isinstance(item, str))
+    return "".join([item for item in items if isinstance(item, str)])
 
 
 def has_closer(text: str) -> bool:
-    return any(closer in text for closer in _THINKING.values())
+    return any(map(text.__contains__, _THINKING.values()))
 
 
 def lone_closer(text: str) -> re.Match[str] | None:

@@ -54,7 +54,7 @@ class ReplyReader:
 
             self._blocks = BlockReader(gadgets, request.markers) if gadgets else None
             self.request = as_text(request, request.markers)
-        self._tags = habits.TagFilter(request, self._prose, self._in_block, habits.TAGS if gadgets else ())
+        self._tags: habits.TagFilter | None = None  # made at the first text
         self._characters = 0
         self._reasoned = self._called = False
         self._drafts: list[Item] = []  # all from the first block on, while it may be part of the reasoning
@@ -62,8 +62,9 @@ class ReplyReader:
 
     def feed(self, deltas: Sequence[Delta], out: list[Item]) -> None:
         """Fill `out` with the items of one network read."""
-        tags, characters = self._tags, self._characters
-        if not (self._blocks or self._native.count) and tags.passes(text := only_prose(deltas)):
+        characters = self._characters
+        text = "" if self._blocks or self._native.count else only_prose(deltas)
+        if text and (self._tags or self._new_tags()).passes(text):
             out += deltas  # type: ignore[arg-type]
             characters, deltas = characters + len(text), ()
         for delta in deltas:
@@ -73,7 +74,7 @@ class ReplyReader:
             characters += len(delta)
             if self._native.waiting and (delta.strip() or not delta):
                 self._native.confirm(out)
-            tags.feed(delta, out)
+            (self._tags or self._new_tags()).feed(delta, out)
         self._characters = characters
         if characters > MAX_REPLY_CHARACTERS:
             raise LimitExceeded(
@@ -93,7 +94,8 @@ class ReplyReader:
         clean = self.stop.reason in ("done", "continue")
         # A reply that was cut off may not have come to the end of its reasoning.
         out += self._drafts if clean else [item for item in self._drafts if not isinstance(item, CallClosed)]
-        self._prose(self._tags.release(out), out)
+        if self._tags:
+            self._prose(self._tags.release(out), out)
         if self._blocks:
             self._blocks.finish(out, clean=clean)
         if not self._called:
@@ -108,7 +110,7 @@ class ReplyReader:
     def _take(self, delta: Delta, out: list[Item]) -> int:
         """Gives the size of the delta."""
         if isinstance(delta, CallDelta):
-            if self._tags.holds_text:
+            if self._tags and self._tags.holds_text:
                 self._prose(self._tags.release(out), out)
             self._native.feed(delta, out)
             return len(delta.arguments) + len(delta.name) + len(delta.id)
@@ -116,7 +118,7 @@ class ReplyReader:
             self._reasoned = True
             out.append(delta)
             return len(delta.text)
-        if isinstance(delta, ProviderData | Citation | HostedCall):
+        if isinstance(delta, (ProviderData, Citation, HostedCall)):
             out.append(delta)
             return len(to_json(delta, fallback=str))
         if isinstance(delta, Usage):
@@ -129,6 +131,15 @@ class ReplyReader:
             raise UsageError(f"The model {self.request.model.name!r} gave {delta!r}, which is no delta.")
         return 0
 
+    def _new_tags(self) -> habits.TagFilter:
+        self._tags = habits.TagFilter(self.request, self._prose, self._in_block, may_call=bool(self._gadgets))
+        return self._tags
+
+    @property
+    def _saw_tags(self) -> bool:
+        """Whether the text has had reasoning in it."""
+        return bool(self._tags and self._tags.saw_reasoning)
+
     def _prose(self, text: str, out: list[Item]) -> None:
         if self._blocks:
             self._blocks.feed(text, out)
@@ -139,7 +150,7 @@ class ReplyReader:
         return bool(self._blocks and self._blocks.in_block)
 
     def _retract_reasoning(self, items: list[Item]) -> bool:
-        if self._tags.saw_reasoning or not habits.retract_reasoning(self._said(), items):
+        if not self._tags or self._saw_tags or not habits.retract_reasoning(self._said(), items):
             return False
         self._tags.saw_reasoning = True
         drafts.learn(self.request.model, began_in_reasoning=True)
@@ -147,13 +158,16 @@ class ReplyReader:
 
     def _at_first_call(self, out: list[Item]) -> None:
         """This is the last chance to take back reasoning that came as prose."""
+        if not self._tags:
+            self._called = True
+            return
         first = next((place for place, item in enumerate(out) if isinstance(item, CallOpened)), None)
         if first is None:  # The only blocks so far were drafts.
             return
         end = first if self._native.count else len(out)
         self._retract_reasoning(items := out[:end])
         out[:end] = items
-        in_doubt = not (self._reasoned or self._tags.saw_reasoning or self._native.count)
+        in_doubt = not (self._reasoned or self._saw_tags or self._native.count)
         model = self.request.model
         if in_doubt and drafts.must_wait(model, after_prose=self._has_prose(out[:first])):
             self._drafts, out[first:] = out[first:], []
@@ -171,14 +185,14 @@ class ReplyReader:
         self._tail = text[-_LONGEST_CLOSER:]
         if habits.has_closer(text):
             self._tail = None
-            if not self._tags.saw_reasoning and habits.lone_closer(self._said() + habits.prose_of(out)):
+            if not self._saw_tags and habits.lone_closer(self._said() + habits.prose_of(out)):
                 drafts.learn(self.request.model, began_in_reasoning=True)
                 raise ModelError(_DRAFT_RAN.format(name=self.request.model.name))
 
     def _reread(self, text: str, out: list[Item]) -> None:
         """Look at the whole of a reply that would be the answer."""
         if not text or text.isspace():
-            if self._reasoned or self._tags.saw_reasoning or (self.usage and self.usage.reasoning_tokens):
+            if self._reasoned or self._saw_tags or (self.usage and self.usage.reasoning_tokens):
                 self.problem = _ONLY_REASONING
             elif self.stop and self.stop.detail == "tool_calls":
                 self.problem = "The reply ended as if it had made a call, but had none."
