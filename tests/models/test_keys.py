@@ -114,6 +114,27 @@ async def test_a_makers_own_key_goes_to_a_base_url_only_for_its_own_models(hosts
     assert who_got(hosts, SECRET) == keyed
 
 
+@pytest.mark.parametrize("provider", [None, "openai"])
+async def test_a_self_hosted_server_does_not_get_a_fall_back_of_the_same_prefix(hosts, provider):
+    client = Midstream(base_url=hosts["own"].url, provider=provider)
+    with pytest.raises(UsageError, match=r"OPENAI_API_KEY may go.*client\.model"):
+        await Agent("gpt5", fallbacks=["openai:qwen3"], client=client).run("Hello")
+    with pytest.raises(UsageError, match="has a base_url but no model"):
+        await Agent(client=client).run("Hello")
+    assert who_got(hosts) == []
+    await Agent("sonnet", fallbacks=[client.model("openai:qwen3")], client=Midstream(max_retries=0)).run("Hello")
+    assert who_got(hosts) == ["anthropic", "own"]
+
+
+@pytest.mark.parametrize("reach", ["as_gadget", "as_handoff"])
+async def test_another_agents_provider_counts_before_the_first_request(hosts, reach):
+    client = Midstream(api_key=SECRET)
+    other = getattr(Agent("gpt5", client=client), reach)(name="other")
+    with pytest.raises(UsageError, match="not clear whose"):
+        await Agent("sonnet", gadgets=[other], client=client).run("Hello")
+    assert who_got(hosts) == []
+
+
 def test_a_key_in_another_providers_variable_is_refused(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", f"sk-ant-{SECRET}")
     with pytest.raises(AuthenticationError, match="OPENAI_API_KEY was issued by anthropic"):

@@ -7,7 +7,8 @@ from support.wires import sse
 
 from midstream import Agent, Document, History, Image, Midstream
 from midstream._core import errors
-from midstream._core.messages import prompt_message
+from midstream._core.messages import Message, Text, prompt_message
+from midstream._core.model import GadgetSpec
 from midstream._models.catalog import ALIASES
 from midstream._models.failures import reported
 
@@ -218,6 +219,23 @@ async def test_a_history_that_was_cut_in_silence_is_compacted_and_a_lone_prompt_
         assert (await agent.run("Go on.", history=History.from_messages(turns))).text == "Whole."
         with pytest.raises(errors.ContextTooLongError, match="OLLAMA_CONTEXT_LENGTH"):
             await agent.run(PROSE)
+
+
+@pytest.mark.parametrize(("second", "is_cut"), [(4_000, True), (4_450, False)])
+async def test_a_prompt_that_grows_while_its_count_does_not_was_cut(second, is_cut):
+    tools = (GadgetSpec("big", "Takes room. " * 1_000, {"type": "object"}),)
+    messages = (prompt_message("Hello"), Message("assistant", (Text("Hi"),)), prompt_message(PROSE[:2_000]))
+    with Server([["Hi", Tokens(4_000)], ["Hi", Tokens(second)]]) as server:
+        model = connect(server, "ollama:qwen3")
+        replies = [await attempt(model, messages=messages[:count], gadgets=tools) for count in (1, 3)]
+    assert [reply.error is not None for reply in replies] == [False, is_cut]
+
+
+async def test_a_long_message_that_ollama_dropped_whole_is_noticed():
+    messages = (prompt_message(PROSE), Message("assistant", (Text("Read."),)), prompt_message("And so?"))
+    with Server([["Hi", Tokens(30)]]) as server:
+        reply = await attempt(connect(server, "ollama:qwen3"), messages=messages)
+    assert isinstance(reply.error, errors.ContextTooLongError)
 
 
 GONE = [

@@ -17,7 +17,7 @@ from midstream._core.usage import Usage
 from midstream._models.authorization import PADDING, Credentials
 from midstream._models.families import DEFAULTS, GPT_4O_ENDS, UNKNOWN, UNKNOWN_GPT, Family, family_of
 from midstream._models.hosts import HOSTS, Host, Target, address, first_setting, refuse_diversion
-from midstream._models.keys import Keyring
+from midstream._models.keys import Keyring, is_home
 from midstream._models.prices import Charge, known_context_window
 from midstream._models.routes import Route, Routes
 from midstream._models.transport import HttpModel, Timeouts
@@ -80,10 +80,11 @@ class Access:
 
     def expect(self, names: Iterable[object]) -> None:
         """Note the models that an agent names, so that a doubt about a key shows before any request."""
-        for name in names if self._keyring.is_unclear else ():
+        for name in names if self._keyring.is_unclear or self._keyring.base_url else ():
             with suppress(UsageError):  # The run reports a wrong name.
-                if isinstance(name, str) and (prefix := _split(name.strip(PADDING))[0]) != "local":
-                    self._keyring.expected.add(prefix.partition("-")[0])
+                prefix, model = _split(name.strip(PADDING)) if isinstance(name, str) else ("local", "")
+                if prefix != "local":
+                    self._keyring.expect(prefix.partition("-")[0], family_of(model).maker)
 
     def described_model(self, name: str | None, like: str | None) -> Model:
         """The model with its window filled in, which costs the import of the price library."""
@@ -146,7 +147,9 @@ class Access:
         if not first_setting("MIDSTREAM_MODEL")[0]:
             if keyring.owner in DEFAULTS and keyring.key and not keyring.base_url:
                 return DEFAULTS[keyring.owner]
-            if keyring.base_url and (keyring.owner or not any(map(_has_key, DEFAULTS))):
+            # A guess would send the key of whichever provider has one to the base URL.
+            guess = HOSTS.get(next(filter(_has_key, DEFAULTS), ""))
+            if (url := keyring.base_url) and not (guess and (keyring.key or is_home(guess, guess.wire, url))):
                 raise UsageError("The client has a base_url but no model. Name one, as in 'openai:NAME'.")
             if keyring.key and keyring.is_unclear:
                 raise UsageError(

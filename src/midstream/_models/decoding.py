@@ -249,7 +249,7 @@ class OpenAIDecoder(Decoder):
         thought = (counts.get(f"{output}_tokens_details") or {}).get("reasoning_tokens") or 0
         if counts.get("total_tokens") == read + written + thought:
             written += thought  # Some hosts count reasoning beside the output, not in it.
-        self.input_tokens = read
+        self.input_tokens = read + cached if cached > read else read  # Some gateways count the two apart.
         out.append(Usage(read, written, cached, stored, thought))
         dollars = counts.get("cost")
         if not (isinstance(dollars, int | float) and 0 <= dollars < math.inf):

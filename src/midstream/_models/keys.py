@@ -52,14 +52,20 @@ class Keyring:
         has_secrets = self.key or self._get_headers or not all(map(is_public_header, self._headers))
         # With a base URL and a key, nothing goes anywhere else, and no variable's key is needed.
         self.is_unclear = not self.owner and bool(not self.key if self.base_url else has_secrets)
-        self.expected: set[str] = set()  # the providers that the client's agents name
+        self._expected: set[str] = set()  # the providers that the client's agents name
+        self._self_hosted: set[str] = set()  # the makers whose prefix it has had before another's model
         self._assumed: str | None = None
         self._azure_resource: str | None = None
+
+    def expect(self, provider: str, maker: str) -> None:
+        self._expected.add(provider)
+        if provider in _MAKERS and maker != provider:
+            self._self_hosted.add(provider)
 
     def is_for(self, provider: str) -> bool:
         """Whether the provider's models get what the client was given. Raises if nobody can tell."""
         if self.is_unclear:
-            providers = {provider, self._assumed} if self._assumed else {provider, *self.expected}
+            providers = {provider, self._assumed} if self._assumed else {provider, *self._expected}
             if len(providers) > 1:
                 self._refuse_if_at_risk(sorted(providers))
             self._assumed = self._assumed or provider
@@ -68,13 +74,13 @@ class Keyring:
     def credentials(self, host: Host, wire: str, url: SplitResult, maker: str, header: str) -> Credentials:
         """`maker` is that of the model, and `header` is where its wire takes a key."""
         is_ours = self.owner in (None, host.name)
-        is_away = bool(is_ours and self.base_url and not _is_home(host, wire, url))
+        is_away = bool(is_ours and self.base_url and not is_home(host, wire, url))
         key, source = self.key if is_ours else "", "api_key"
         if not key:
             key, source = first_setting(*_key_variables(host, wire, url))
             key = checked_key(key, source)
-            if is_away and host.name in _MAKERS and issuer_of(key) == host.name != maker:
-                key = ""  # A server of other makers' models has no use for the maker's own key.
+            if is_away and host.name in _MAKERS:
+                key = self._key_for_base_url(key, source, host.name, maker)
         if not callable(key):
             _refuse_foreign_key(key, source, url)
         headers = _headers_from_variables(host.name, with_secrets=not is_away)
@@ -98,6 +104,19 @@ class Keyring:
                 f"Midstream(api_key=...).{taken}"
             )
 
+    def _key_for_base_url(self, key: str, variable: str, provider: str, maker: str) -> str:
+        """A base URL may be a proxy of the maker, or a server of open models that speaks its wire."""
+        if maker != provider:
+            self._self_hosted.add(provider)
+            return "" if issuer_of(key) == provider else key
+        if key and provider in self._self_hosted:
+            raise UsageError(
+                f"It is not clear whether {variable} may go to the client's base_url, which is asked both for "
+                f"{provider}'s models and for others. If it serves only the others, give those as "
+                "client.model(name) to an agent with no client. If it is a gateway, give its key as api_key."
+            )
+        return key
+
     def _refuse_if_at_risk(self, providers: list[str]) -> None:
         used = f"It is used with {' and '.join(providers)}"
         if not self.base_url:
@@ -107,7 +126,7 @@ class Keyring:
             )
         for provider in providers:
             key, variable = first_setting(*PROVIDER_KEY_VARIABLES[provider])
-            if key and not _is_home(HOSTS[provider], HOSTS[provider].wire, self.base_url):
+            if key and not is_home(HOSTS[provider], HOSTS[provider].wire, self.base_url):
                 raise UsageError(
                     f"It is not clear whether {variable} may go to the client's base_url. {used}. If the URL "
                     "is for one of them, name it with Midstream(provider=...). If it is a "
@@ -145,7 +164,7 @@ def _resource(url: SplitResult) -> str:
     return name.partition(".")[0] if name.endswith(".azure.com") else url.netloc
 
 
-def _is_home(host: Host, wire: str, url: SplitResult) -> bool:
+def is_home(host: Host, wire: str, url: SplitResult) -> bool:
     """Whether `url` is at the host that the provider's variables are for."""
     with suppress(UsageError):
         return address(host, wire, None)[0][:2] == url[:2]

@@ -88,6 +88,7 @@ class HttpModel:
         # A secret that the conversation itself holds may be in a file that the model is writing back.
         real = [secret.encode() for secret in secrets if len(secret) >= SHORTEST_REAL_KEY]
         reader = EventReader([secret for secret in real if secret not in body])
+        sent = len(body)
         del body, opened
         decoder = route.wire.decoder(request, route.target, mark)
         content = response.content
@@ -126,7 +127,7 @@ class HttpModel:
             if not failure and _may_cut_in_silence(route.target):
                 from midstream._models.truncation import silent_cut
 
-                failure = silent_cut(request, decoder.input_tokens)
+                failure = silent_cut(request, route.target, decoder.input_tokens, sent)
             if decoder.stop and not failure:
                 deltas.append(decoder.stop)
                 await _await_last_byte(content)
@@ -287,8 +288,9 @@ def _has_media(message: Message) -> bool:
 
 
 def _may_cut_in_silence(target: Target) -> bool:
-    """The makers' own models refuse a prompt that is too long, and so does the embedded engine."""
-    return target.host.name == "ollama" or not (target.family.maker or target.host.name == "local")
+    """Ollama may be behind a maker's prefix, and OpenRouter cuts for small models. Other hosts refuse."""
+    name = target.host.name
+    return name == "ollama" or (name in ("openai", "anthropic", "openrouter") and not target.family.maker)
 
 
 def _says_something(deltas: list[Delta]) -> bool:
