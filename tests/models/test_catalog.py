@@ -28,7 +28,7 @@ def server(monkeypatch):
     [
         (" Haiku\n", "anthropic", "claude-haiku-5-5", "anthropic"),
         ("flash", "gemini", "gemini-flash-latest", "google"),
-        ("gpt4o", "chat", "gpt-4o", "openai"),
+        ("openai:gpt-4o", "chat", "gpt-4o", "openai"),
         ("openai-responses:gpt-4o", "responses", "gpt-4o", "openai"),
         ("Ollama:qwen3:8B", "chat", "qwen3:8B", "ollama"),
         ("openrouter:a/b:free", "chat", "a/b:free", "openrouter"),

@@ -102,7 +102,7 @@ FORMS = {
     "async": """
 async def main():
     assert await Agent("haiku").ask_and_collect("Hello") == "Hi"
-    assert [chunk async for chunk in Midstream().stream_text("Hello", model="gpt4o")] == ["Hi"]
+    assert [chunk async for chunk in Midstream().stream_text("Hello", model="openai:gpt-4o")] == ["Hi"]
     async for event in Agent("flash").run("Hold"):
         break
 
@@ -113,7 +113,7 @@ for _ in range(3):
 assert Agent("haiku").run("Hello").wait().text == "Hi"
 for event in Agent("flash").run("Hold"):
     break
-left_open = iter(Agent("gpt4o").run("Hold"))
+left_open = iter(Agent("openai:gpt-4o").run("Hold"))
 next(left_open)
 assert Agent("haiku").run("Hello").wait().text == "Hi"  # leaves an idle connection
 """,

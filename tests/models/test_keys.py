@@ -122,7 +122,9 @@ async def test_a_self_hosted_server_does_not_get_a_fall_back_of_the_same_prefix(
     with pytest.raises(UsageError, match="has a base_url but no model"):
         await Agent(client=client).run("Hello")
     assert who_got(hosts) == []
-    await Agent("sonnet", fallbacks=[client.model("openai:qwen3")], client=Midstream(max_retries=0)).run("Hello")
+    await Agent("sonnet", fallbacks=[client.model("openai:qwen3")], client=Midstream(max_retries=0)).run(
+        "Hello"
+    )
     assert who_got(hosts) == ["anthropic", "own"]
 
 

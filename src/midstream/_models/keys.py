@@ -111,8 +111,8 @@ class Keyring:
             return "" if issuer_of(key) == provider else key
         if key and provider in self._self_hosted:
             raise UsageError(
-                f"It is not clear whether {variable} may go to the client's base_url, which is asked both for "
-                f"{provider}'s models and for others. If it serves only the others, give those as "
+                f"It is not clear whether {variable} may go to the client's base_url, which is asked both "
+                f"for {provider}'s models and for others. If it serves only the others, give those as "
                 "client.model(name) to an agent with no client. If it is a gateway, give its key as api_key."
             )
         return key

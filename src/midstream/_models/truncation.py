@@ -33,7 +33,9 @@ class _Size:
 def silent_cut(request: Request, target: Target, read: int, sent_bytes: int) -> ContextTooLongError | None:
     """The error, if the server says that it read fewer tokens than the prompt can have."""
     # A small count may leave out what was cached. Ollama gives one after it has dropped a long message.
-    if read < (_FEWEST_TOKENS if target.host.name == "ollama" else _SMALLEST_WINDOW // 2):
+    if not request.messages or read < (
+        _FEWEST_TOKENS if target.host.name == "ollama" else _SMALLEST_WINDOW // 2
+    ):
         return None
     system, sizes = _system_size(request.system), each_derived(request.messages, "tokens", target, _size)
     pieces, fewest, reasoning, surplus = system.pieces, system.fewest, 0, 0.0
@@ -53,7 +55,8 @@ def silent_cut(request: Request, target: Target, read: int, sent_bytes: int) -> 
             f"The server read only {read:,} tokens of a longer prompt, and dropped the rest. Raise its "
             "window (Ollama: OLLAMA_CONTEXT_LENGTH), and give the agent that context_window."
         )
-    if sizes and read < sent_bytes / 2:  # A larger count is no measure of this text.
+    # A gateway may count each request with another template, and a count this large is no measure of text.
+    if target.host.name == "ollama" and read < sent_bytes / 2:
         sizes[-1].request, sizes[-1].surplus = (pieces, request.gadgets), read - fewest - reasoning - _SLACK
     return None
 
@@ -71,5 +74,7 @@ def _size(message: Message) -> _Size:
     calls = (part for part in message.parts if isinstance(part, GadgetCall))
     texts += (value for call in calls for value in call.parameters.values() if isinstance(value, str))
     size = _text_size("\n".join(texts))
-    size.reasoning = sum(len(to_json(part.data)) for part in message.parts if isinstance(part, ProviderData)) // 2
+    size.reasoning = (
+        sum(len(to_json(part.data)) for part in message.parts if isinstance(part, ProviderData)) // 2
+    )
     return size
