@@ -8,8 +8,10 @@ import sys
 from collections.abc import Collection
 
 from midstream._core.errors import did_you_mean
+from midstream._core.excerpts import shorten
 from midstream._scripts import modules
 
+_LONGEST_MESSAGE = 10_000
 _PLAINER = "This subset of Python lacks that. Write it with plain functions, loops, lists and dicts."
 # The first that matches is given.
 _ADVICE = {
@@ -28,6 +30,7 @@ _ADVICE = {
     r"'(zoneinfo|pytz|dateutil|calendar)'": "Use datetime, with timezone(timedelta(hours=...)) for a zone.",
     r"'UTC'": "Write timezone.utc.",
     r"'object' instances": "Use None, or a new list, as the sentinel.",
+    r"backtracking": "Match a line at a time, or with a simpler pattern.",
     r"'pprint'": "Use json.dumps(value, indent=2).",
     r"No module named": "Use plain Python, or json, re, math, statistics, decimal, datetime, collections, "
     "itertools, functools or csv. Only the tools reach outside.",
@@ -36,19 +39,19 @@ _ADVICE = {
     r"timedelta' and 'float'|'float' and '\S*timedelta": "Write timedelta(seconds=d.total_seconds() * x).",
     r"Match\b|no such group|^TypeError: (search|match|fullmatch|findall|finditer)\(": "A match has group(), "
     "groups(), groupdict(), and start(), end() and span() by number. To search part of a string, slice it.",
-    r"not yet |^ImportError|^AttributeError: module": _PLAINER,
+    r"not yet support|^ImportError|^AttributeError: module": _PLAINER,
 }
 
 
 def explained(message: str, gadget_names: Collection[str]) -> str:
-    message = re.sub(rf"(?<=['/]){modules.PREFIX}", "", message)
+    message = re.sub(rf"(?<=['/]){modules.PREFIX}", "", shorten(message, _LONGEST_MESSAGE, keep_end=True))
     advice = _advice(message, gadget_names)
     return f"{message.rstrip('.')}. {advice}" if advice else message
 
 
 def _advice(message: str, gadget_names: Collection[str]) -> str:
     if not re.match(
-        r"(Attribute|Import|Index|ModuleNotFound|Name|NotImplemented|Type)Error|\w+: Internal", message
+        r"(Attribute|Import|Index|ModuleNotFound|Name|NotImplemented|Type)Error|re\.|\w+: Internal", message
     ):
         return ""  # the words are the script's own, or a gadget's
     if message.startswith("NotImplementedError") and ". " in message:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import asyncio
+import re
 import time
 from collections import OrderedDict, deque
 from collections.abc import AsyncIterable, Callable, Collection, Iterable, Mapping
@@ -45,6 +46,7 @@ _ENDING = """\
 _script_value is None or _script_calls.show(_script_value)
 [*_script_calls.unawaited.values()][:1]
 """
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 # Monty lists all the waiting calls at each turn, so they are answered a fraction at a time.
 _TURNS_TO_ANSWER_ALL = 32
 _FEWEST_SENT_AHEAD, _MOST_CHARACTERS_SENT_AHEAD = 64, 1_000_000
@@ -87,6 +89,26 @@ class _Deferred:
     printed: int
 
 
+@dataclass(slots=True)
+class _ArgumentSize:
+    """Of all a script's calls, which the run keeps."""
+
+    characters: int = 0
+    items: int = 0
+
+    def count(self, name: str, text: str) -> None:
+        self.characters += len(text)
+        one, every = limits.MAX_ARGUMENT_CHARACTERS, limits.MAX_ARGUMENT_CHARACTERS_IN_ALL
+        if len(text) <= one and self.characters <= every:
+            self.items += sum(map(_JSON_STRING.sub("", text).count, ",[{"))
+            if self.items <= limits.MAX_ARGUMENT_ITEMS_IN_ALL:
+                return
+        raise ScriptError(
+            f"The arguments of a call may have {one:,} characters, and those of all calls {every:,} "
+            f"and {limits.MAX_ARGUMENT_ITEMS_IN_ALL:,} items. This call of {name} did not run."
+        )
+
+
 class Execution:
     def __init__(self, gadgets: Mapping[str, Gadget], calls: Calls, clock: datetime, seed: int) -> None:
         """`gadgets` go by their Python names."""
@@ -105,7 +127,7 @@ class Execution:
         self._woken: list[int] = []
         self._sent_ahead = _FEWEST_SENT_AHEAD  # how many stored values the sandbox gets at once, in a replay
         self._seconds_slept = 0.0
-        self._argument_characters = 0
+        self._arguments = _ArgumentSize()
 
     @property
     def output(self) -> str:
@@ -300,13 +322,7 @@ class Execution:
             await asyncio.sleep(seconds)
 
     def _parameters(self, name: str, text: Any) -> dict[str, Any]:
-        self._argument_characters += len(text)
-        one, every = limits.MAX_ARGUMENT_CHARACTERS, limits.MAX_ARGUMENT_CHARACTERS_IN_ALL
-        if len(text) > one or self._argument_characters > every:
-            raise ScriptError(
-                f"The arguments of a call may have {one:,} characters, and those of all calls {every:,}. "
-                f"This call of {name} did not run."
-            )
+        self._arguments.count(name, text)
         try:
             if "<coroutine object _script_call" in text:
                 raise ValueError("one has the text of a coroutine in it")

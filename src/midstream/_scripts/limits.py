@@ -6,6 +6,7 @@ MAX_OUTPUT_CHARACTERS = 1_000_000
 MAX_RESULT_CHARACTERS = 200_000_000  # of all its calls, which the run keeps in case it pauses
 MAX_ARGUMENT_CHARACTERS = 10_000_000  # of one call, as JSON
 MAX_ARGUMENT_CHARACTERS_IN_ALL = 50_000_000
+MAX_ARGUMENT_ITEMS_IN_ALL = 1_000_000  # an item of a list or dict takes far more memory than its text
 MAX_MEMORY_BYTES = 500_000_000
 MAX_ATTACHMENTS = 20
 

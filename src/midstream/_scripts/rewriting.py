@@ -27,6 +27,8 @@ _MENDED_METHODS = frozenset(
     {"__contains__", "__getitem__", "isocalendar", "maketrans", "strptime", "toordinal", "translate"}
     | {"utcfromtimestamp", "utcnow"}
 )
+_CLOCKS = {"time.time", "time.monotonic", "time.perf_counter", "monotonic", "datetime.now", "datetime.utcnow"}
+_SLEEPS = {"asyncio.sleep", "time.sleep", "sleep"}
 # Monty would ignore others, such as `__bool__`.
 _SPECIAL_METHODS = (
     "init post_init repr str eq hash call iter next contains getitem setitem enter exit index neg"
@@ -109,6 +111,13 @@ class Rewriter(ast.NodeTransformer):
         if self._in_function:
             return node
         return _statements("_script_value = VALUE; return True", node, VALUE=node.value or ast.Constant(None))
+
+    def visit_While(self, node: ast.While) -> ast.AST:
+        if _called(node.test) & _CLOCKS or (_called(node) & _CLOCKS and _called(node) & _SLEEPS):
+            raise self._refusal(
+                node, "A script's clock stands still. Count the tries: `for _ in range(10):`."
+            )
+        return self.generic_visit(node)
 
     def visit_Delete(self, node: ast.Delete) -> Any:
         statements = []
@@ -257,6 +266,18 @@ def _statements(template: str, origin: ast.AST, **parts: ast.expr) -> list[ast.s
 
 def _expression(template: str, **parts: ast.expr) -> ast.expr:
     return _Template(parts).visit(ast.parse(template, mode="eval").body)  # type: ignore[no-any-return]
+
+
+def _called(tree: ast.AST) -> set[str]:
+    """The functions that it calls, each with the last name before its dot: `time.time`, `datetime.now`."""
+    names = set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Attribute(ast.Name(owner) | ast.Attribute(attr=owner), name)):
+                names.add(f"{owner}.{name}")
+            case ast.Call(ast.Name(name)):
+                names.add(name)
+    return names
 
 
 def _is_type(node: ast.expr) -> bool:

@@ -9,7 +9,10 @@ from _script_python import ATTRIBUTES, BUILTINS  # type: ignore[import-not-found
 
 UTC = timezone.utc  # noqa: UP017
 _NO_DEFAULT: list[None] = []  # Monty has no object()
-_UNSUPPORTED = r"not yet |cannot suspend|[Mm]onty|^re\.Match\.|'object' instances|timedelta' and 'float'"
+_UNSUPPORTED = (
+    r"not yet support|Monty does not|cannot suspend|Error executing regex"
+    r"|^re\.Match\.|'object' instances|timedelta' and 'float'"
+)
 _IsoCalendarDate = namedtuple("_IsoCalendarDate", "year week weekday")
 _binders: dict[str, Any] = {}
 
@@ -74,7 +77,8 @@ def is_unsupported(error: BaseException) -> bool:
         return any([f"'{name}'" in str(error) for name in BUILTINS])  # noqa: C419
     if isinstance(error, RuntimeError) and not isinstance(error, NotImplementedError):
         return str(error).startswith("Internal error in monty")  # any other may hold a gadget's words
-    return isinstance(error, TypeError | NotImplementedError) and bool(re.search(_UNSUPPORTED, str(error)))
+    is_from_monty = isinstance(error, (TypeError, NotImplementedError, re.error))
+    return is_from_monty and bool(re.search(_UNSUPPORTED, str(error)))
 
 
 def _sort(type_name: str, attribute: str) -> str:
