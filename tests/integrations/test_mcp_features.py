@@ -106,6 +106,16 @@ async def test_a_model_does_too_and_unpacking_gives_only_the_tools(visit):
     )
 
 
+async def test_a_read_that_waited_for_approval_runs_on_a_new_connection(visit):
+    async with visit(prefix="food") as server:
+        reading = call("food_read_resource", {"uri": "menu://today"})
+        paused = await scripted(reading, gadgets=server.with_options(needs_approval=True)).run("Go.")
+    async with visit(prefix="food") as server:
+        agent = scripted("Done.", gadgets=server.with_options(needs_approval=True))
+        result = await agent.run(history=paused.history, answers={"call_1": True})
+    assert result.gadget_results[0].result == "Soup"
+
+
 async def test_a_server_with_nothing_to_read_adds_no_gadget(visit):
     async with visit(MCPServer("bare")) as server:
         assert await server.current() == ()

@@ -12,6 +12,7 @@ import pytest
 from integrations.hosting import hosted
 from mcp import Client, MCPError, StdioServerParameters
 from starlette.applications import Starlette
+from support.runs import call, scripted, told
 from support.server import Call, Server
 
 from midstream import GadgetContext, gadget
@@ -176,6 +177,17 @@ async def test_no_exception_around_a_gadget_reaches_the_client(served, caplog):
         with pytest.raises(MCPError, match="log has the cause"):
             await client.list_tools()
     assert "made-up" in caplog.text
+
+
+async def test_a_served_agents_model_reads_no_exception_to_repeat(served):
+    def orders() -> str:
+        raise ConnectionError("db://shop:made-up@db")
+
+    clerk = scripted(call("orders"), "Sorry.", gadgets=[orders])
+    async with served(clerk.as_gadget(name="clerk")) as client:
+        assert outcome(await client.call_tool("clerk", {"task": "List the orders."})) == (False, "Sorry.")
+    assert "log has the cause" in told(clerk)
+    assert "made-up" not in told(clerk)
 
 
 async def test_a_workspace_keeps_its_secrets_and_lets_a_client_replace_only_what_it_has_read(tmp_path):
