@@ -19,7 +19,7 @@ from midstream._engine.output.display import Display, Retry
 from midstream._engine.output.finder import AnswerFinder
 from midstream._engine.output.judge import check_answer
 from midstream._engine.reply import Reply
-from midstream._engine.state.entries import Began, Concluded, Fault, Judgement, Replied, StepEnded
+from midstream._engine.state.entries import Began, Concluded, Fault, Judgement, Replied, StepEnded, Withdrawn
 from midstream._engine.state.records import CallRecord, OpenStep
 from midstream._engine.state.stops import interrupted
 from midstream._models.prices import Charge
@@ -154,11 +154,12 @@ class StepRunner:
         """The run goes on from the closed calls if one has started. Otherwise nothing of the reply stays."""
         end, agent = self._end, self._agent
         self.scheduler.interrupt("the reply broke off", running_too=False)
-        end.withdrawn = not any(job.started for job in self.scheduler.jobs.values())
+        if not any(job.started for job in self.scheduler.jobs.values()):
+            self._log.write(Withdrawn())
         text, retry = self._so_far().text, agent.after_failure(error) if agent else None
         end.fell_back = agent is not None and agent.models.failed > self._log.state.models_failed
         end.broken_text = "" if retry else text
-        self._fail(error, retry, self.reply.cut_back(keep_calls=not end.withdrawn))
+        self._fail(error, retry, self.reply.cut_back(keep_calls=not self._step.is_withdrawn))
 
     def _submit(self, call: GadgetCall, problem: str | None) -> None:
         verdict = None

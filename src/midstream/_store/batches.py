@@ -113,6 +113,7 @@ class Replay:
         self.position = 0
         self.chars_to_withdraw = 0  # that followers were shown of a reply, and that no entry has kept
         self.transcript: list[Message] | None = [] if keeps_transcript else None
+        self._shown = 0  # of the whole reply
         self._partials = Partials()
 
     def fold(self, batch: bytes) -> None:
@@ -149,6 +150,10 @@ class Replay:
             if isinstance(entry, entries.Loaded) and not record.get("snapshot"):
                 self.transcript = list(entry.history.messages)
             self.transcript += root.work.messages[had if root.work is work else 0 :]
+        if isinstance(entry, entries.Withdrawn):
+            self.chars_to_withdraw = self._shown
+        elif isinstance(entry, entries.StepEnded | entries.Concluded):
+            self._shown = 0
         if isinstance(entry, entries.StepEnded | entries.Concluded) or _ends_in_call(entry):
             self.chars_to_withdraw, self._partials = 0, Partials()
         if isinstance(entry, entries.Ended) and with_events:
@@ -157,9 +162,11 @@ class Replay:
 
     def _show(self, record: Json, with_events: bool) -> list[Event]:
         if record["type"] in ("text", "object"):
-            self.chars_to_withdraw += len(record[_STREAMED[record["type"]]])
+            count = len(record[_STREAMED[record["type"]]])
+            self.chars_to_withdraw, self._shown = self.chars_to_withdraw + count, self._shown + count
         elif record["type"] == "retry":
             self.chars_to_withdraw = max(0, self.chars_to_withdraw - record["discarded"])
+            self._shown = max(0, self._shown - record["discarded"])
             self._partials = Partials()
         return [read_event(record, self._partials.add)] if with_events else []
 

@@ -57,6 +57,7 @@ class StoreJournal:
         self._batch = Batch(0)
         self._unsent: list[bytes] = []
         self._snapshot: Json | None = None
+        self._status_at_claim: Status | None = None
         self._posts_taken = self._posts_seen = self._batches = 0
         self._is_writing = self._is_closing = self._is_closed = self._is_lost = self._has_entries = False
         self._has_begun = asyncio.Event()
@@ -81,7 +82,7 @@ class StoreJournal:
         self._watch = Watch(head.key, self._write_now, head.epoch, (head.posts, head.epoch), began)
         self._site.watchers.add(self._watch)
         replay = await asyncio.to_thread(self._replay, batches) if batches else Replay()
-        self._state = replay.state
+        self._state, self._status_at_claim = replay.state, resting_status(replay.state) if batches else None
         self.position = head.epoch << EPOCH_BITS
         self._batch = Batch(self.position)
         self._site.journals[head.key] = self
@@ -147,8 +148,10 @@ class StoreJournal:
                 self._begin_writing()
                 self.changes["status"] = resting_status(self._state)
             else:
-                self._batch, self._posts_taken, self.changes = Batch(0), 0, {}
-            await self._write(durable="status" in self.changes, releases=True)
+                self._batch, self._posts_taken = Batch(0), 0
+                # Its last holder may have died between its last entry and saying so.
+                self.changes = {"status": self._status_at_claim or head.resting, "updated": head.updated}
+            await self._write(durable=self._is_writing, releases=True)
         except StoreError:
             self._site.database.held.discard((head.key, head.epoch))
             self._site.database.stop_holding()

@@ -87,7 +87,8 @@ class _Session:
         return cursor.fetchall() if cursor.description else []
 
     def transact(self, works: Sequence[Callable[[Session], Any]], *, durable: bool) -> list[Any]:
-        self._connection.execute("BEGIN" if durable else "BEGIN; SET LOCAL synchronous_commit = off")
+        # Each commit waits for the disk: the server can crash and come back while this process goes on.
+        self._connection.execute("BEGIN")
         outcomes = [work(self) for work in works]  # after a failure, the session is closed
         self._connection.execute("COMMIT")
         return outcomes

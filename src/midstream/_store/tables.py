@@ -116,11 +116,13 @@ def claim(session: Session, key: int, lease: int) -> None:
 
 def append(session: Session, new: Append) -> list[Post] | None:
     """Gives the posts that have not been taken. None, with nothing written, if the claim has been lost."""
-    sql = "SELECT batches, posts FROM midstream_conversations WHERE key = ? AND epoch = ? FOR UPDATE"
+    sql = "SELECT batches, posts, holder FROM midstream_conversations WHERE key = ? AND epoch = ? FOR UPDATE"
     if not (rows := session.query(sql, new.key, new.epoch)):
         return None
-    stored, posted = rows[0]
-    if stored > new.end:  # it was given up for lost, and a later one has overtaken it
+    stored, posted, holder = rows[0]
+    if stored < new.end - len(new.batches):  # the database has been set back, as by a failover
+        return None
+    if stored > new.end or holder is None:  # it was given up for lost, and a later one has overtaken it
         return []
     for number, data in enumerate(new.batches, new.end - len(new.batches) + 1):
         if number > stored:

@@ -23,7 +23,7 @@ from midstream._engine.calls.host import CallHost
 from midstream._engine.calls.job import Job, Phase
 from midstream._engine.calls.scope import CallRules, RunScope, StrayThread
 from midstream._engine.context.excerpts import head_and_tail
-from midstream._engine.state.accounts import with_account
+from midstream._engine.state.accounts import all_outcomes_known, with_account
 from midstream._engine.state.entries import CallKind, Finished, Postponed, Refused, Started
 from midstream._engine.state.state import State
 from midstream._engine.state.stops import RUN_STOPPED, after_stop, interrupted
@@ -273,7 +273,7 @@ class Scheduler:
             job.move(Phase.FINALISING)
         for child in record.children.values():
             log.write_all(after_stop(child, job.stopped_by or "its caller ended", record.refusal))
-        if record.children and not is_whole:
+        if record.children and not (is_whole and (self._parent or all_outcomes_known(record))):
             result = with_account(result, record)
         if self._parent:
             job.result, result = result, replace(result, invocation_id=record.call.invocation_id)

@@ -49,6 +49,12 @@ def listing(results: list[GadgetResult]) -> list[str]:
     return lines + totals
 
 
+def all_outcomes_known(parent: CallRecord) -> bool:
+    return all(
+        effect.status != "interrupted" for child in parent.children.values() for effect in child.effects
+    )
+
+
 def with_account(result: GadgetResult, record: CallRecord) -> GadgetResult:
     account = account_of(record)
     return result.with_text(f"{result.text}\n{account}") if account else result

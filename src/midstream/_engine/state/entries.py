@@ -107,6 +107,11 @@ class Replied:
 
 
 @dataclass(slots=True)
+class Withdrawn:
+    """The reply broke off before any call started, and leaves nothing in the history."""
+
+
+@dataclass(slots=True)
 class Grew:
     """A script begins, with the clock and the seed that a replay needs, or it has more closed `code`."""
 
@@ -172,11 +177,10 @@ class Judgement:
 class StepEnded:
     """None of the step's calls is running. If some are held, the step stays open.
 
-    A `withdrawn` reply leaves nothing in the history. `broken_text` is what one said that ends the run.
+    `broken_text` is what a reply had said whose breaking off ends the run.
     """
 
     judgement: Judgement | None = None
-    withdrawn: bool = False
     fell_back: bool = False
     broken_text: str = ""
 
@@ -207,6 +211,7 @@ Entry: TypeAlias = (
     | Began
     | Wrote
     | Replied
+    | Withdrawn
     | Grew
     | CallEntry
     | Finished

@@ -104,6 +104,7 @@ class OpenStep:
     ending: FinishReason | None = None
     usage: Usage = _NO_USAGE
     is_live: bool = True  # a run is working on it, or was when it crashed
+    is_withdrawn: bool = False
     was_resumed: bool = False
     moved_on: bool = False  # it was resumed with a new prompt
     has_answers: bool = False

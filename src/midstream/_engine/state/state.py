@@ -121,6 +121,8 @@ class State:
                 return self._ended(entry)
             case e.Loaded():
                 load(self, entry)
+            case e.Withdrawn() if step:
+                step.is_withdrawn = True
             case e.Grew() if step:
                 self._grew(step, entry)
             case e.Queued():
@@ -257,7 +259,7 @@ class State:
             conversation.undo_compaction()  # the next model has a window of its own
         report = step.report(totals.steps + is_new)
         work.results += report.results
-        if entry.withdrawn or not (report.text or report.calls or report.finish_reason != "interrupted"):
+        if step.is_withdrawn or not (report.text or report.calls or report.finish_reason != "interrupted"):
             self.step, work.text = None, entry.broken_text or work.text
             return ()
 

@@ -16,7 +16,7 @@ from midstream._core.messages import Citation, GadgetResult
 from midstream._core.results import RunResult, StopReason
 from midstream._engine.context.excerpts import head_and_tail
 from midstream._engine.state.accounts import with_account
-from midstream._engine.state.entries import Ended, Entry, Finished, Replied, StepEnded, Wrote
+from midstream._engine.state.entries import Ended, Entry, Finished, Replied, StepEnded, Withdrawn, Wrote
 from midstream._engine.state.histories import history_of
 from midstream._engine.state.records import CallRecord, OpenStep
 from midstream._engine.state.state import State
@@ -80,7 +80,8 @@ def after_crash(state: State) -> Entries:
     if not (step := state.step) or not step.is_live:
         return
     if not (step.calls or step.unwritten or state.script):
-        yield state, StepEnded(withdrawn=True)
+        yield state, Withdrawn()
+        yield state, StepEnded()
         return
     yield from _close_reply(state, step)
     for record in step.unfinished():
@@ -114,7 +115,7 @@ def interrupted(record: CallRecord, why: str) -> GadgetResult:
 
 def _may_go_on(record: CallRecord, step: OpenStep) -> bool:
     child = record.own_child
-    if record.refusal:
+    if record.refusal or step.is_withdrawn:
         return False
     if child and child.script:
         return step.is_whole and child.script.is_whole
