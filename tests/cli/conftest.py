@@ -14,7 +14,8 @@ def program(tmp_path):
 @pytest.fixture
 def here(program, monkeypatch):
     """For the readers alone, which need no process of their own."""
-    monkeypatch.setenv("XDG_CONFIG_HOME", program.env["XDG_CONFIG_HOME"])
+    for name in ("HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"):
+        monkeypatch.setenv(name, program.env[name])
     monkeypatch.chdir(program.folder)
     return program.folder
 

@@ -1,25 +1,14 @@
-"""A chat: typing during a run, undo, mentions, and chats that are saved and taken up again."""
+"""A chat: typing during a run, mentions, planning, background commands and the user's set-up."""
 
 import json
 import re
-import shutil
-from pathlib import Path
 
 import pytest
-from cli.program import CTRL_C, CTRL_D, ENTER, ESC, is_running
-from support.server import Call, Gate, HttpError, Tokens
+from cli.program import CTRL_C, CTRL_D, ENTER, ESC, eventually, is_running, real
+from support.server import Call, Gate, Tokens
 
-from midstream import History, Image
+from midstream import Image
 from midstream._cli.chat.mentions import as_path, completions, mentioned
-
-
-def edit(name, search, replace):
-    return Call("EditFile", {"file_path": name, "search": search, "replace": replace})
-
-
-def saved_texts(program):
-    (file,) = program.data.glob("chats/*/*")
-    return [message.text for message in History.from_json(file.read_bytes()).messages]
 
 
 def test_typing_during_a_run_is_shown_sent_and_never_an_approval(program):
@@ -74,61 +63,19 @@ def test_esc_stops_a_request_and_an_unsent_line_is_given_back(program):
     assert "before this was sent: half a thought" in terminal.text
 
 
-def test_undo_takes_back_a_turn_but_never_the_users_change(program):
-    a, b, c = (program.folder / name for name in ("a.txt", "b.txt", "new/c.txt"))
-    a.write_bytes(b"\xef\xbb\xbfone\r\n")
-    a.chmod(0o751)
-    b.write_text("left\n")
-    made = Call("WriteFile", {"file_path": "new/c.txt", "content": "made\n"})
-    second = [
-        edit("a.txt", "two", "three"),
-        edit("a.txt", "three", "four"),
-        edit("b.txt", "left", "right"),
-        made,
-    ]
-    server = program.serve(edit("a.txt", "one", "two"), "First.", second, "Second.", "Third.")
-    terminal = program.open("agent", "--yes", rows=60)
-    terminal.reply(">", "One" + ENTER)
-    terminal.see("First.")
-    terminal.reply(">", "Two" + ENTER)
-    terminal.see("Second.")
-    b.write_text("right\nmine\n")
-    terminal.reply(">", "/diff" + ENTER + "/undo" + ENTER)
-    terminal.see("Took back the changes to a.txt.\nWhat commands changed is not covered.")
-    diff = terminal.text.partition("> /diff")[2]
-    assert re.findall(r"^  ([-+]\w+)", diff, re.MULTILINE) == ["-one", "+four", "-left", "+right", "+made"]
-    assert diff.count("not covered") == 2
-    assert "Left b.txt as it is" in diff
-    assert (a.read_bytes(), b.read_text()) == (b"\xef\xbb\xbftwo\r\n", "right\nmine\n")
-    assert not c.parent.exists()
-
-    b.write_text("right\n")
-    terminal.reply(">", ("/undo" + ENTER) * 3 + "Three" + ENTER)
-    terminal.see("Third.")
-    assert "nothing to undo" in terminal.text
-    assert (a.read_bytes(), a.stat().st_mode & 0o777, b.read_text()) == (
-        b"\xef\xbb\xbfone\r\n",
-        0o751,
-        "left\n",
-    )
-    assert "I took back your latest changes to b.txt" in server.requests[4].text
-
-
 @pytest.mark.real
-def test_undo_stops_at_a_change_that_the_user_made_between_two_calls(program):
-    file, gate = program.folder / "a.txt", Gate()
-    file.write_text("one\n")
-    program.serve(edit("a.txt", "one", "two"), [gate, edit("a.txt", "two", "three")], "Done.")
-    terminal = program.open("agent", "--yes")
+def test_esc_gives_a_queued_message_back_and_does_not_show_it_as_sent(program):
+    server = program.serve(["Working.", Gate()], "Done.")
+    terminal = program.open("agent")
     terminal.reply(">", "Go" + ENTER)
-    terminal.see("✓ EditFile")
-    file.write_text("two\nmine\n")
-    gate.open()
+    terminal.see("Working.")
+    terminal.type("use tabs" + ENTER)
+    terminal.see("use tabs (waiting)")
+    terminal.type(ESC)
+    terminal.see("Interrupted.")
+    terminal.reply("> use tabs", ", please" + ENTER)
     terminal.see("Done.")
-    terminal.reply(">", "/diff" + ENTER + "/undo" + ENTER)
-    terminal.see("something else has changed it")
-    assert file.read_text() == "two\nmine\n"
-    assert "+mine" not in terminal.text
+    assert terminal.text.count("use tabs") == server.requests[1].text.count("use tabs") == 1
 
 
 def test_mentions_commands_the_editor_and_the_step_limit(program):
@@ -137,7 +84,7 @@ def test_mentions_commands_the_editor_and_the_step_limit(program):
     program.env["VISUAL"] = "sh -c 'echo \"from the editor\" >> $0'"
     listing = [Call("ListDirectory", {}), Tokens(input=63_000, output=1_000)]
     server = program.serve(listing, "Went on.", "Anew.")
-    terminal = program.open("agent", "-m", "gpt4o", "--max-steps", "1")
+    terminal = program.open("agent", "-m", "openai:gpt-4o", "--max-steps", "1")
     terminal.see("Following AGENTS.md.")
     terminal.reply(">", "!echo $((6 * 7)) | cat" + ENTER)
     terminal.see("\n42\n")
@@ -199,86 +146,57 @@ def test_a_path_is_read_however_a_terminal_writes_it(here):
 
 
 @pytest.mark.real
-def test_a_chat_is_listed_and_goes_on_with_its_own_model(program):
-    program.configure('model = "openai:configured"')
-    server = program.serve("Private.", "Public.", "Resumed.", "Moved.")
-    program.run("complete", "-m", "ollama:private", "My secret")
-    program.run("complete", "Something else")
-    terminal = program.open("agent")
-    terminal.reply(">", "/resume" + ENTER)
-    terminal.see("/resume ID goes on")
-    id = re.search(r"Something else\n(\w+) .* My secret", terminal.text)[1]
-    terminal.reply(">", f"/resume {id}" + ENTER + "More" + ENTER)
-    terminal.see("Resumed.")
-    program.env["MIDSTREAM_MODEL"] = "openai:named"
-    program.run("complete", "--resume", id, "Again")
-    assert [request.body["model"] for request in server.requests] == [
-        "private",
-        "configured",
-        "private",
-        "named",
-    ]
-    assert "Resumed." in server.requests[3].text
-    assert "Something else" not in server.requests[3].text
+def test_planning_changes_nothing_even_with_yes_until_it_is_left(program):
+    write = Call("WriteFile", {"file_path": "a", "content": ""})
+    server = program.serve([write, Call("RunCommand", {"argv": ["touch", "b"]})], "The plan.", write, "Done.")
+    terminal = program.open("agent", "--plan", "--yes", "-m", "openai:any", "--reasoning", "High")
+    terminal.reply("plan>", "Think" + ENTER)
+    terminal.see("The plan.")
+    assert not list(program.folder.iterdir())
+    terminal.reply("plan>", "/plan" + ENTER + "/reasoning low" + ENTER + "Do it" + ENTER)
+    terminal.see("Done.")
+    assert (program.folder / "a").exists()
+    planning, _, working, _ = (request.body for request in server.requests)
+    assert "WriteFile" not in json.dumps(planning["tools"])
+    assert ["You are planning" in json.dumps(body) for body in (planning, working)] == [True, False]
+    assert (planning["reasoning_effort"], working["reasoning_effort"]) == ("high", "low")
 
 
-@pytest.mark.real
-def test_the_saved_chat_keeps_what_compaction_removes(program):
-    program.configure('model = "openai:any"\ncontext_window = 8000\nmax_steps = 40')
-    (program.folder / "a.txt").write_text("word " * 1000)
-
-    def script(request):
-        if request.number < 12:
-            return [
-                f"Step {request.number}.",
-                Call("ReadFile", {"file_path": "a.txt"}),
-                Tokens(len(request.raw) // 4),
-            ]
-        return Call("ListDirectory", {}) if request.turns[-1]["content"] == "More" else "In short."
-
-    server = program.serve(script=script)
-    terminal = program.open("agent")
-    terminal.reply(">", "Go" + ENTER)
-    terminal.see("In short.")
-    assert "Shortened the history" in terminal.text
-    terminal.reply(">", "/compact" + ENTER)
-    terminal.see("The saved chat keeps it all.")
-    terminal.reply(">", CTRL_D)
-    assert terminal.exit_code() == 0
-    program.run("agent", "--continue", "More")
-    assert "Step 5." not in server.requests[-1].text
-    assert [text for text in saved_texts(program) if text] == [
-        "Go",
-        *(f"Step {n}." for n in range(12)),
-        "In short.",
-        "More",
-        "In short.",
-    ]
-    (file,) = program.data.glob("chats/*/*")
-    assert len(History.from_json(file.read_bytes()).messages[2].results[0].text) == 5000
+@pytest.mark.parametrize("ending", ["/stop", real("/new"), real("/exit"), real("kill")])
+def test_a_background_command_is_shown_and_lasts_as_long_as_its_chat(program, ending):
+    argv, started = program.sleeper()
+    program.serve(Call("RunCommand", {"argv": argv, "background": True}), "Started.", "Still up.")
+    terminal = program.open("agent", "--yes")
+    terminal.reply(">", "Start it" + ENTER)
+    terminal.see("· /ps, /stop")
+    pid = started()
+    terminal.reply(">", "And now?" + ENTER + "/ps" + ENTER)
+    terminal.see("> /ps\ncall_")
+    assert "● In the background: sh -c" in terminal.text
+    assert is_running(pid)
+    terminal.process.kill() if ending == "kill" else terminal.reply(">", ending + ENTER)
+    eventually(lambda: not is_running(pid))
 
 
-@pytest.mark.real
-def test_a_message_that_is_too_long_does_not_wedge_the_chat(program):
-    too_long = HttpError(400, {"error": {"message": "prompt is too long: 250000 tokens > 200000 maximum"}})
-    server = program.serve(script=lambda request: too_long if len(request.raw) > 800_000 else "Fine.")
-    program.run("complete", "The first fact")
-    program.start("complete", "-c", stdin=-1).communicate(b"log line\n" * 120_000)
-    assert program.run("complete", "-c", "Never mind")[0] == "Fine.\n"
-    assert "The first fact" in server.requests[-1].text
-    assert saved_texts(program)[0] == "The first fact"
-
-
-@pytest.mark.real
-def test_a_chat_that_the_first_release_saved_goes_on(program):
-    server = program.serve("Placeholder.", "Going on.")
-    program.run("complete", "Make the folder")
-    (file,) = program.data.glob("chats/*/*")
-    shutil.copy(Path(__file__).with_name("stored") / "chat-v1.json", file)
-    output, errors = program.run("agent", "--continue", "And now?")
-    assert output == "Going on.\n"
-    assert "does not record its model, so it goes on with anthropic:" in errors
-    assert server.requests[1].results[0].startswith("Buy café au lait.")
-    assert "outcome is unknown" in server.requests[1].results[2]
-    assert saved_texts(program)[0] == "What is in notes.txt?"
-    assert json.loads(file.read_bytes())["model"].startswith("anthropic:")
+def test_an_existing_set_up_is_named_and_used(program):
+    files = {
+        "CLAUDE.md": "Use tabs.",
+        "web/AGENTS.md": "Use strict mode.",
+        ".claude/commands/fix-issue.md": "---\ndescription: Mend one\n---\nMend issue $ARGUMENTS.",
+        ".claude/skills/release/SKILL.md": "---\nname: release\ndescription: Cut a release\n---\nTag it.",
+    }
+    for name, text in files.items():
+        (program.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (program.folder / name).write_text(text)
+    calls = [Call("UseSkill", {"name": "release"}), Call("ListDirectory", {"directory_path": "web"})]
+    server = program.serve(calls, "Done.")
+    terminal = program.open("agent", rows=60)
+    terminal.see("Ctrl-D leaves")
+    assert all(name in terminal.text for name in ("CLAUDE.md", "release", "/fix-issue"))
+    terminal.reply(">", "/rewind" + ENTER + "quit" + ENTER + "/help" + ENTER + "/fix-i\t")
+    terminal.reply("> /fix-issue", " 12" + ENTER)
+    terminal.see("Done.")
+    assert all(words in terminal.text for words in ("Use /undo.", "That was not sent", "Mend one"))
+    first, second = (request.text for request in server.requests)
+    assert all(words in first for words in ("Use tabs.", "Cut a release", "Mend issue 12."))
+    assert [words in second and words not in first for words in ("Tag it.", "strict mode")] == [True, True]

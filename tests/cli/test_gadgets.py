@@ -32,7 +32,7 @@ def repeat(text: str, times: int = 2) -> str:
 def test_a_users_gadget_can_be_listed_described_and_run(program):
     (program.folder / "tools.py").write_text(TOOLS)
     listing, _ = program.run("gadget", "list", "-g", "tools.py")
-    assert [line.split()[0] for line in listing.splitlines()][-2:] == ["RunCommand", "repeat"]
+    assert [line.split()[0] for line in listing.splitlines()][-2:] == ["StopCommand", "repeat"]
     description, _ = program.run("gadget", "info", "repeat", "-g", "tools.py:repeat")
     assert "What to say." in description
     assert "integer = 2" in description
@@ -100,14 +100,20 @@ def test_mcp_tools_from_the_config_and_a_flag_ask_first(program, mcp):
 @pytest.mark.real
 async def test_mcp_serve_offers_the_folders_files_and_no_commands(program, mcp):
     (program.folder.parent / "outside.txt").write_text("private")
-    server = mcp.StdioServerParameters(command=EXECUTABLE, args=["mcp", "serve"], cwd=program.folder)
+    for name in (".env", "a.log"):
+        (program.folder / name).write_text("KEY=hunter2")
+    server = mcp.StdioServerParameters(
+        command=EXECUTABLE, args=["mcp", "serve", "--deny", "*.log"], cwd=program.folder, env=program.env
+    )
     async with mcp.Client(server) as client:
         names = [tool.name for tool in (await client.list_tools()).tools]
         await client.call_tool("WriteFile", {"file_path": "a.txt", "content": "text"})
+        secret = await client.call_tool("ReadFile", {"file_path": ".env"})
+        denied = await client.call_tool("ReadFile", {"file_path": "a.log"})
         outside = await client.call_tool("ReadFile", {"file_path": "../outside.txt"})
-    assert names == ["ListDirectory", "ReadFile", "WriteFile", "EditFile"]
+    assert names == ["ListDirectory", "SearchFiles", "ReadFile", "WriteFile", "EditFile"]
     assert (program.folder / "a.txt").read_text() == "text"
-    assert outside.is_error
+    assert [result.is_error for result in (outside, secret, denied)] == [True] * 3
     assert "outside the working directory" in outside.content[0].text
 
 

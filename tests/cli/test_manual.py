@@ -1,4 +1,4 @@
-"""What docs/cli.md says, and the script that draws the README's picture."""
+"""What the command line's pages say, and the script that draws the README's picture."""
 
 import json
 import os

@@ -10,8 +10,6 @@ import pytest
 from cli.program import PATIENCE, is_running, real
 from support.server import Call, Drop, Finish, Gate, HttpError, block
 
-from midstream import History
-
 WRITE = Call("WriteFile", {"file_path": "new.txt", "content": "text"})
 
 
@@ -93,7 +91,7 @@ def test_a_schema_gives_only_the_valid_object(program):
     [
         (HttpError(401), [], 1, "", "Scripted 401"),
         (["Looking.", Call("ListDirectory", {})], ["--max-steps", "1"], 3, "", "--max-steps"),
-        (Call("ListDirectory", {}), ["-m", "gpt4o", "--max-cost", "0.00001"], 3, "", "--max-cost"),
+        (Call("ListDirectory", {}), ["-m", "openai:gpt-4o", "--max-cost", "0.00001"], 3, "", "--max-cost"),
         (["Half an", Finish("length")], [], 3, "Half an\n", "cut off"),
     ],
 )
@@ -141,63 +139,6 @@ def test_a_closed_pipe_ends_quietly(program):
     assert process.wait(PATIENCE) == 141
     assert process.stderr.read() == b""
     server.disconnected.wait()
-
-
-@pytest.mark.real
-def test_a_chat_goes_on_after_a_kill_in_the_middle_of_a_call(program):
-    argv, started = program.sleeper()
-    server = program.serve("An older chat.", [WRITE, Call("RunCommand", {"argv": argv})], "Going on.")
-    program.run("agent", "Older")
-    process = program.start("agent", "--yes", "The task")
-    started()
-    process.kill()
-    assert process.wait(PATIENCE) == -signal.SIGKILL
-    assert program.run("agent", "--continue")[0] == "Going on.\n"
-    request = server.requests[2]
-    assert "The task" in request.text
-    assert "Older" not in request.text
-    assert "Wrote 4 bytes" in request.results[0]
-    assert "outcome is unknown" in request.results[1]
-
-    files = sorted(program.data.glob("chats/*/*"), key=lambda file: file.stat().st_mtime_ns)
-    assert [History.from_json(file.read_bytes()).messages[-1].text for file in files] == [
-        "An older chat.",
-        "Going on.",
-    ]
-    assert all(path.stat().st_mode & 0o077 == 0 for path in (program.data, *program.data.rglob("*")))
-
-
-@pytest.mark.real
-def test_a_chat_that_is_absent_or_damaged_is_named(program):
-    program.serve("Hello.")
-    program.run("complete", "Go")
-    files = list(program.data.glob("chats/*/*"))
-    assert "no chat to continue" in program.run("agent", "-c", code=2, cwd=program.folder.parent)[1]
-    files[-1].write_text("{")
-    assert str(files[-1]) in program.run("agent", "-c", code=2)[1]
-
-
-@pytest.mark.real
-def test_two_processes_that_continue_one_chat_each_keep_their_branch(program):
-    gate = Gate()
-    program.serve("The start.", [gate, "The slow branch."], "The quick branch.")
-    program.run("complete", "Begin")
-    slow = program.start("complete", "--continue", "Slowly")
-    gate.reached.wait(PATIENCE)
-    program.run("complete", "--continue", "Quickly")
-    gate.open()
-    assert slow.wait(PATIENCE) == 0
-    chats = [History.from_json(file.read_bytes()) for file in program.data.glob("chats/*/*")]
-    assert sorted(chat.messages[-1].text for chat in chats) == ["The quick branch.", "The slow branch."]
-
-
-@pytest.mark.real
-def test_a_run_goes_on_when_its_chat_cannot_be_saved(program):
-    program.data.parent.write_text("a file in the way")
-    program.serve("The answer.")
-    output, errors = program.run("complete", "Go")
-    assert output == "The answer.\n"
-    assert errors.count("not being saved") == 1
 
 
 @pytest.mark.real

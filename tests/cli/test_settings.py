@@ -1,4 +1,4 @@
-"""The config file, variables, AGENTS.md, and what is said of bad input."""
+"""The config file, variables, and what is said of bad input."""
 
 import json
 import time
@@ -6,9 +6,12 @@ import time
 import pytest
 from cli.program import real
 from support.server import Call, HttpError
+from typer.testing import CliRunner
 
 from midstream import UsageError
-from midstream._cli.agent.system_prompt import system_prompt_here
+from midstream._cli.agent.mcp_servers import McpServers
+from midstream._cli.agent.system_prompt import system_prompt
+from midstream._cli.commands import app
 from midstream._cli.settings import load_schema, load_settings
 
 
@@ -28,7 +31,7 @@ def test_flags_beat_variables_which_beat_the_file(program):
 
 @pytest.mark.real
 def test_models_shows_the_default_and_never_a_key(program):
-    program.configure('model = "gpt4o"')
+    program.configure('model = "openai:gpt-4o"')
     output, _ = program.run("models")
     rows = dict(line.split(maxsplit=1) for line in output.splitlines() if " " in line.strip())
     assert (rows["Default"], rows["anthropic"], rows["groq"]) == ("openai:gpt-4o", "has a key", "no key")
@@ -45,6 +48,9 @@ def test_models_shows_the_default_and_never_a_key(program):
         real(["agent"], "The prompt is empty"),
         real(["agent", "--resume", "abc"], "no chat 'abc'"),
         real(["agent", "--deny", "WirteFile", "Go"], "Did you mean 'WriteFile'?"),
+        real(["complete", "--reasoning", "hihg", "Go"], "Did you mean 'high'?"),
+        real(["undo"], "nothing to undo"),
+        real(["mcp", "login", "notes"], "no MCP server 'notes'"),
         real(["gadget", "info", "RaedFile"], "Did you mean 'ReadFile'?"),
     ],
 )
@@ -54,7 +60,7 @@ def test_bad_usage_gets_one_line(program, arguments, expected):
     assert expected in errors
     assert errors.count("\n") == 1
     assert not program.server.requests
-    assert not list(program.data.glob("chats/*/*"))
+    assert program.run("chats", "list")[0] == ""
 
 
 @pytest.mark.parametrize(
@@ -125,33 +131,41 @@ def test_files_read_the_same_however_they_were_saved(program, here, encoding):
     program.configure(f'\r\nSystem = "{words}"\r\nmax-steps = 3\r\n', encoding)
     schema = {"type": "string", "description": words}
     (here / "s.json").write_bytes(json.dumps(schema, ensure_ascii=False).encode(encoding))
-    (here / "agents.md").write_bytes(f"{words}\r\n{words}\r\n".encode(encoding))
     settings = load_settings({})
     assert (settings.system, settings.max_steps) == (words, 3)
     assert load_schema("s.json") == schema
-    assert system_prompt_here(None).endswith(f"\n{words}\n{words}")
 
 
 @pytest.mark.parametrize("command", [" ", "python 'server.py"])
 def test_a_bad_mcp_flag_is_named(here, command):
     with pytest.raises(UsageError, match="after --mcp"):
-        load_settings({"servers": [command]}).mcp_servers()
+        McpServers(load_settings({"servers": [command]}), None)
 
 
-def test_agents_md_is_read_from_the_repositorys_root_down(here, monkeypatch):
-    (here / "a/b").mkdir(parents=True)
-    (here / ".git").write_text("gitdir: elsewhere")
-    for folder, notes in [("..", "Outside."), (".", "Root."), ("a", "Middle."), ("a/b", "Below.")]:
-        (here / folder / "AGENTS.md").write_text(notes)
-    monkeypatch.chdir(here / "a")
-    prompt = system_prompt_here(None)
-    assert prompt.endswith("../AGENTS.md says:\n\nRoot.\n\nThe project's AGENTS.md says:\n\nMiddle.")
-    assert "Outside." not in prompt
-    assert f"{here / 'a'}\nSystem: " in prompt
-    assert f"Date: {time.strftime('%Y')}-" in prompt
-    short = system_prompt_here(None, is_embedded=True).partition("\n")[0]
+def test_the_prompt_says_where_it_is_and_is_short_for_the_embedded_model(here):
+    prompt = system_prompt(None, "The notes.", is_embedded=False, is_planning=False)
+    assert prompt.endswith(f"Date: {time.strftime('%Y-%m-%d')}\n\nThe notes.")
+    assert f"{here}\nSystem: " in prompt
+    short = system_prompt(None, "", is_embedded=True, is_planning=False)
     assert len(short.split()) < 20
     assert not any(map(str.isdigit, short))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hint"),
+    [
+        (["chat"], "`midstream agent` with no prompt"),
+        (["Mend the test"], 'midstream agent "PROMPT"'),
+        (["--continue"], "goes after a command"),
+        (["agent", "-p", "Go"], "give the prompt as an argument"),
+        (["agent", "--max-turns", "3"], "Use --max-steps"),
+        (["agnet"], "Did you mean 'agent'?"),
+    ],
+)
+def test_a_near_miss_gets_a_hint(arguments, hint):
+    result = CliRunner().invoke(app, arguments)
+    assert result.exit_code == 2
+    assert hint in result.output
 
 
 @pytest.mark.real
@@ -189,10 +203,3 @@ def test_the_config_says_how_the_model_is_reached(program):
     program.configure(common)
     program.run("complete", "-m", "haiku", "Go")
     assert not {"made-up-key", "billing"} & set(server.requests[3].headers.values())
-
-
-def test_agents_md_cannot_bring_in_a_file_from_outside(here):
-    (here.parent / "private.txt").write_text("private")
-    (here / "AGENTS.md").symlink_to(here.parent / "private.txt")
-    with pytest.raises(UsageError, match=r"AGENTS\.md links to a file outside"):
-        system_prompt_here(None)

@@ -17,7 +17,7 @@ def test_a_call_is_seen_being_written_and_running_while_the_model_goes_on(progra
         [Call("RunCommand", '{"argv": '), written, Arguments(waits), "Still **talking**", talking, " here."],
         ["Done.", Tokens(input=1_000_000, output=0)],
     )
-    terminal = program.open("agent", "--yes", "-m", "gpt4o", "Go", columns=60)
+    terminal = program.open("agent", "--yes", "-m", "openai:gpt-4o", "Go", columns=60)
     terminal.see("RunCommand  writing")
     written.open()
     terminal.see("Still talking")
@@ -173,14 +173,14 @@ def test_looking_needs_no_approval_and_the_model_reads_what_it_can_use(program):
         return "Done." if request.number else calls
 
     server = program.serve(script=script)
-    terminal = program.open("agent", "-m", "gpt4o", "--allow", "sh", "--allow", "WriteFile", "Go")
+    terminal = program.open("agent", "-m", "openai:gpt-4o", "--allow", "sh", "--allow", "WriteFile", "Go")
     assert terminal.exit_code() == 0
     found, page, text, _, output, hint, written = server.requests[2].results
     assert found == "long.txt:5000:line 4999"
     assert re.search(r"\[Lines 1-1\d{3} of 5000 shown", page)
     assert text.endswith("клиента\n\n[Encoding: cp1251]")
     assert "data:image/png" in server.requests[1].text
-    assert output.endswith("ended (sleep): none outlives its command.\ndone\n")
+    assert re.search(r"ended \(sleep\).*\ndone\n$", output)
     assert "There is no shell" in hint
     assert written.startswith("Wrote")
     assert (program.folder / "old.c").read_bytes() == old
@@ -217,7 +217,7 @@ def test_the_chat_has_paste_commands_history_and_can_be_continued(program):
     terminal.see("Did you mean '/model'?")
     terminal.reply(">", "/model hiaku" + ENTER)
     terminal.see("Did you mean 'haiku'?")
-    terminal.reply(">", "/model gpt4o" + ENTER)
+    terminal.reply(">", "/model openai:gpt-4o" + ENTER)
     terminal.see("The model is openai:gpt-4o.")
     terminal.reply(">", "\x1b[200~/etc/hosts has\rtwo lines\x1b[201~" + ENTER)
     terminal.see("First answer.")
@@ -228,10 +228,9 @@ def test_the_chat_has_paste_commands_history_and_can_be_continued(program):
     assert server.requests[0].turns[-1]["content"] == "/etc/hosts has\ntwo lines"
 
     terminal = program.open("agent", "--continue")
-    terminal.see("Continuing after 2 messages: First answer.")
+    terminal.see("after 2 messages.\n\n> /etc/hosts has\ntwo lines\n\nFirst answer.")
     terminal.reply(">", UP + UP)
-    terminal.see("two lines")
-    terminal.type(ENTER)
+    terminal.reply("two lines", ENTER)
     terminal.see("Second answer.")
     assert server.requests[1].text.count("two lines") == 2
     assert server.requests[1].body["model"] == "gpt-4o"

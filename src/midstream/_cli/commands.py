@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Exit, Option, Typer
 
+from midstream._cli.hints import HintedCommand, HintedGroup
+
 _STYLE: dict[str, Any] = {
     "no_args_is_help": True,
     "rich_markup_mode": None,
@@ -22,10 +24,12 @@ def _execute(work: Work, **root_flags: Any) -> None:
     execute(work)
 
 
-app = Typer(result_callback=_execute, **_STYLE)
+app = Typer(cls=HintedGroup, result_callback=_execute, **_STYLE)
 gadget_app = Typer(help="Look at a gadget, or try one with no model.", **_STYLE)
 app.add_typer(gadget_app, name="gadget")
-mcp_app = Typer(help="Offer gadgets to other programs, over MCP.", **_STYLE)
+chats_app = Typer(help="List, export or delete this folder's chats.", **_STYLE)
+app.add_typer(chats_app, name="chats")
+mcp_app = Typer(help="Offer gadgets to other programs over MCP, or log in to a server.", **_STYLE)
 app.add_typer(mcp_app, name="mcp")
 
 
@@ -50,6 +54,9 @@ MaxSteps = Annotated[
 MaxCost = Annotated[
     float | None, _setting("--max-cost", metavar="USD", help="Stop a run once it has spent this much.")
 ]
+Reasoning = Annotated[
+    str | None, _setting("--reasoning", metavar="EFFORT", help="Such as low or high, or a number of tokens.")
+]
 Images = Annotated[
     list[str] | None, Option("--image", "-i", metavar="FILE", help="Attach an image file or URL. Repeatable.")
 ]
@@ -67,17 +74,26 @@ Sources = Annotated[
 ]
 Servers = Annotated[
     list[str] | None,
-    Option("--mcp", metavar="SERVER", help="Add an MCP server's tools: a quoted command or URL. Repeatable."),
+    Option(
+        "--mcp", metavar="SERVER", help="Add MCP tools: a quoted command, a URL or .mcp.json. Repeatable."
+    ),
 ]
-Yes = Annotated[bool, Option("--yes", "-y", help="Approve every call: writes, edits, commands and the rest.")]
+Yes = Annotated[bool, Option("--yes", "-y", help="Approve every call, other than to read a secret.")]
 Json = Annotated[bool, Option("--json", help="Write each event as a line of JSON.")]
 Allow = Annotated[
     list[str] | None,
-    Option("--allow", metavar="RULE", help="Approve a gadget, or commands that begin so. Repeatable."),
+    Option("--allow", metavar="RULE", help="Approve a gadget, a path or glob, or a command. Repeatable."),
 ]
 Deny = Annotated[
     list[str] | None, Option("--deny", metavar="RULE", help="Deny them, even with --yes. Repeatable.")
 ]
+PassEnv = Annotated[
+    list[str] | None,
+    Option("--pass-env", metavar="NAME", help="Give commands a variable that looks secret. Repeatable."),
+]
+Plan = Annotated[bool, Option("--plan", help="Only read and search, and answer with a plan.")]
+Force = Annotated[bool, Option("--force", help="Go ahead even over edits that were made since.")]
+ChatId = Annotated[str | None, Argument(metavar="ID", hidden=True)]
 FailOnDeny = Annotated[bool, Option("--fail-on-deny", help="Stop with exit code 4 if a call is denied.")]
 Sandbox = Annotated[
     bool | None, Option("--sandbox/--no-sandbox", help="Confine commands to this folder, and ask less.")
@@ -89,7 +105,9 @@ Scripts = Annotated[
     bool | None, Option("--scripts/--no-scripts", help="Let the model write a script that makes the calls.")
 ]
 Continue = Annotated[bool, Option("--continue", "-c", help="Go on with this folder's latest chat.")]
-Resume = Annotated[str | None, Option("--resume", metavar="ID", help="Go on with a chat that /resume lists.")]
+Resume = Annotated[
+    str | None, Option("--resume", metavar="ID", help="Go on with one that `chats list` shows.")
+]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show reasoning, and calls and results in full.")]
 Name = Annotated[str, Argument(metavar="NAME", hidden=True)]
 
@@ -111,12 +129,13 @@ def root(
     """Streaming LLM agents whose gadgets start while the model is still talking."""
 
 
-@app.command()
+@app.command(cls=HintedCommand)
 def agent(
     context: Context,
     words: Words = None,
     model: Model = None,
     system: System = None,
+    reasoning: Reasoning = None,
     images: Images = None,
     schema: Schema = None,
     gadgets: Sources = None,
@@ -125,6 +144,8 @@ def agent(
     allow: Allow = None,
     deny: Deny = None,
     fail_on_deny: FailOnDeny = False,
+    pass_env: PassEnv = None,
+    plan: Plan = False,
     sandbox: Sandbox = None,
     network: Network = None,
     scripts: Scripts = None,
@@ -145,12 +166,13 @@ def agent(
     return launch(context.params, with_gadgets=True)
 
 
-@app.command()
+@app.command(cls=HintedCommand)
 def complete(
     context: Context,
     words: Words = None,
     model: Model = None,
     system: System = None,
+    reasoning: Reasoning = None,
     images: Images = None,
     schema: Schema = None,
     latest: Continue = False,
@@ -165,6 +187,25 @@ def complete(
     from midstream._cli.launch import launch
 
     return launch(context.params, with_gadgets=False)
+
+
+@app.command()
+def undo(chat: ChatId = None, force: Force = False) -> Work:
+    """Take back the last turn's changes to this folder.
+
+    It is a turn of the latest chat, or of the one with this ID.
+    """
+    from midstream._cli.chat.undo import from_the_shell
+
+    return from_the_shell("undo", chat, force=force)
+
+
+@app.command()
+def redo(chat: ChatId = None, force: Force = False) -> Work:
+    """Put back what undo took."""
+    from midstream._cli.chat.undo import from_the_shell
+
+    return from_the_shell("redo", chat, force=force)
 
 
 @app.command()
@@ -221,15 +262,66 @@ def gadget_run(
     return run_gadget(name, parameters or [], context.params)
 
 
+@chats_app.command("list")
+def chats_list(
+    as_json: Annotated[bool, Option("--json", help="Write each chat as a line of JSON.")] = False,
+) -> Work:
+    """List them, the latest first."""
+    from midstream._cli.chat.catalog import list_chats
+
+    return list_chats(as_json=as_json)
+
+
+@chats_app.command("export")
+def chats_export(chat: ChatId = None) -> Work:
+    """Write the latest, or the one with this ID, as a history in JSON."""
+    from midstream._cli.chat.catalog import export_chat
+
+    return export_chat(chat)
+
+
+@chats_app.command("delete")
+def chats_delete(chat: Annotated[str, Argument(metavar="ID", hidden=True)]) -> Work:
+    """Delete the one with this ID."""
+    from midstream._cli.chat.catalog import delete_chat
+
+    return delete_chat(chat)
+
+
 @mcp_app.command("serve")
 def mcp_serve(
+    context: Context,
     allow_commands: Annotated[
         bool, Option("--allow-commands", help="Offer RunCommand too. A command can reach outside the folder.")
     ] = False,
+    allow: Annotated[
+        list[str] | None,
+        Option("--allow", metavar="PATH", help="Let this file of secrets be read. Repeatable."),
+    ] = None,
+    deny: Annotated[
+        list[str] | None, Option("--deny", metavar="PATH", help="Withhold a path or glob. Repeatable.")
+    ] = None,
+    pass_env: PassEnv = None,
     sandbox: Sandbox = None,
     network: Network = None,
 ) -> Work:
     """Serve this folder's file gadgets on standard input and output."""
-    from midstream._cli.agent.mcp_servers import serve
+    from midstream._cli.mcp_commands import serve
 
-    return serve(allow_commands=allow_commands, sandbox=bool(sandbox), network=bool(network))
+    return serve(context.params)
+
+
+@mcp_app.command("login")
+def mcp_login(name: Name) -> Work:
+    """Log in to an MCP server in the browser. Give its name or its URL."""
+    from midstream._cli.mcp_commands import login
+
+    return login(name)
+
+
+@mcp_app.command("logout")
+def mcp_logout(name: Name) -> Work:
+    """Delete the tokens of an MCP server."""
+    from midstream._cli.mcp_commands import logout
+
+    return logout(name)

@@ -7,8 +7,6 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from midstream import UsageError
-from midstream._cli.agent.gadgets import open_gadgets
-from midstream._cli.chat.saved import SavedChat
 from midstream._cli.chat.session import Session
 from midstream._cli.process.lifecycle import Code, warn
 from midstream._cli.settings import load_image, load_schema, load_settings
@@ -19,28 +17,36 @@ _QUIET_SECONDS = 3
 
 
 async def launch(flags: Mapping[str, Any], *, with_gadgets: bool) -> Code:
-    settings = load_settings(flags if with_gadgets else {**flags, "sandbox": False})
+    settings = load_settings(flags)
     images = [load_image(name) for name in flags["images"] or ()]
-    session = Session(settings, None if flags["schema"] is None else load_schema(flags["schema"]))
-    if resumes := flags["latest"] or flags["chat"] is not None:
-        session.saved = SavedChat.resumed(flags["chat"])
-    text = "\n\n".join(part for part in (await _piped(), " ".join(flags["words"] or ())) if part.strip())
-    is_chat = with_gadgets and session.can_ask and not (flags["words"] or settings.as_json)
-    if not (text or is_chat or resumes):
-        raise UsageError("The prompt is empty. Give it as an argument, or pipe it in.")
-
+    schema = None if flags["schema"] is None else load_schema(flags["schema"])
     async with AsyncExitStack() as stack:
+        session = Session(settings, schema, stack)
+        session.enclosed += images
+        if resumes := flags["latest"] or flags["chat"] is not None:
+            saved = await session.chats.find(flags["chat"], with_completions=not with_gadgets)
+            if saved is None:
+                raise UsageError(
+                    "This folder has no chat to continue. Start one, or see `midstream chats list`."
+                )
+            session.saved = saved
+        words = " ".join(flags["words"] or ())
+        text = "\n\n".join(part for part in (await _piped(), words) if part.strip())
+        is_chat = with_gadgets and session.screen.can_ask and not (flags["words"] or settings.as_json)
+        if not (text or is_chat or resumes):
+            raise UsageError("The prompt is empty. Give it as an argument, or pipe it in.")
+
         if with_gadgets:
-            session.equip(await stack.enter_async_context(open_gadgets(settings, session.workspace)))
-        session.agent = await session.agent_on(flags["model"] or session.saved.model)
+            await session.equip(is_chat=is_chat)
+        await session.use(flags["model"] or session.saved.model)
         if resumes and not (flags["model"] or session.saved.model):
             warn(f"This chat does not record its model, so it goes on with {session.agent.model}.")
         if is_chat:
             from midstream._cli.chat.loop import Chat
 
-            return await Chat(session, images, flags["model"]).converse()
+            return await Chat(session, flags["model"]).converse()
         try:
-            return await session.turn([*images, text] if text else [*images])
+            return await session.turn([text] if text else [], words or text)
         finally:
             for line in (*session.keyboard.waiting, session.keyboard.draft):
                 if line not in ("", "/exit"):

@@ -2,8 +2,9 @@
 
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from rich.console import RenderableType
@@ -11,12 +12,12 @@ from rich.table import Table
 from rich.text import Text
 
 from midstream import Gadget, UsageError, model_catalog
-from midstream._cli.agent.gadgets import open_gadgets
+from midstream._cli.agent.coding_agent import open_coding_agent
 from midstream._cli.display.screen import Screen
+from midstream._cli.folders import config_path
 from midstream._cli.process.lifecycle import Code, warn
-from midstream._cli.settings import config_path, load_settings
+from midstream._cli.settings import load_settings
 from midstream._cli.text import nearest, visible
-from midstream.gadgets import Workspace
 
 _TRAITS = {"needs_approval": "asks first", "exclusive": "runs alone", "idempotent": "is safe to repeat"}
 
@@ -31,14 +32,14 @@ async def list_models(model: str | None) -> Code:
 
 
 async def list_gadgets(flags: Mapping[str, Any]) -> Code:
-    async with _toolbox(flags) as gadgets:
+    async with _gadgets(flags) as gadgets:
         rows = gadget_rows(gadgets)
     _show(columns(rows))
     return Code.DONE
 
 
 async def describe_gadget(name: str, flags: Mapping[str, Any]) -> Code:
-    async with _toolbox(flags) as gadgets:
+    async with _gadgets(flags) as gadgets:
         gadget = _named(name, gadgets)
     required = gadget.schema.get("required", ())
     rows = [
@@ -59,7 +60,7 @@ async def describe_gadget(name: str, flags: Mapping[str, Any]) -> Code:
 
 
 async def run_gadget(name: str, words: list[str], flags: Mapping[str, Any]) -> Code:
-    async with _toolbox(flags) as gadgets:
+    async with _gadgets(flags) as gadgets:
         gadget = _named(name, gadgets)
         result = await gadget.invoke(_parameters(gadget, words))
     if result.status != "ok":
@@ -89,9 +90,12 @@ def _show(*parts: RenderableType) -> None:
         screen.print(part)
 
 
-def _toolbox(flags: Mapping[str, Any]) -> AbstractAsyncContextManager[tuple[Gadget, ...]]:
-    settings = load_settings(flags)
-    return open_gadgets(settings, Workspace(".", sandbox=settings.sandbox, network=settings.network))
+@asynccontextmanager
+async def _gadgets(flags: Mapping[str, Any]) -> AsyncIterator[Sequence[Gadget]]:
+    """No model makes a call here, so the rules play no part."""
+    settings = replace(load_settings(flags), allow=(), deny=())
+    async with open_coding_agent(settings, can_ask=False) as coding:
+        yield [coding.policy.guarded(gadget) for gadget in await coding.gadgets()]
 
 
 def _named(name: str, gadgets: Sequence[Gadget]) -> Gadget:

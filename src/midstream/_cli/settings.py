@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import tomllib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,9 +10,8 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from platformdirs import user_config_path
-
 from midstream import Agent, AuthenticationError, Image, Midstream, MidstreamError, UsageError, model_catalog
+from midstream._cli.folders import config_path
 from midstream._cli.key_command import KeyCommand
 from midstream._cli.text import nearest, read_file
 
@@ -28,6 +26,8 @@ _KINDS: Mapping[Any, tuple[Any, str]] = {
     Mapping[str, Any] | None: (dict, "a table"),
 }
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "default")
+_LISTS = ("gadgets", "allow", "deny", "pass_env")
+_OAUTH_KEYS = ("client_id", "client_secret", "issuer", "scopes", "redirect_uri")
 _AGENT_OPTIONS = ("protocol", "max_steps", "max_cost", "reasoning", "context_window", "fallbacks")
 
 
@@ -40,6 +40,7 @@ class McpServer:
     env: Mapping[str, Any] | None = None
     headers: Mapping[str, Any] | None = None
     timeout: float | None = None
+    oauth: Mapping[str, Any] | None = field(default=None, repr=False)
     in_working_directory: bool = False
 
 
@@ -60,6 +61,7 @@ class Config:
     api_key_command: Sequence[str] = ()
     allow: Sequence[str] = ()
     deny: Sequence[str] = ()
+    pass_env: Sequence[str] = ()
     sandbox: bool = False
     network: bool = False
     scripts: bool = False
@@ -68,7 +70,7 @@ class Config:
 
     def agent(self) -> Agent:
         options = {name: value for name in _AGENT_OPTIONS if (value := getattr(self, name)) is not None}
-        return Agent(self.model, system_prompt=self.system, **options)
+        return Agent(self.model, system_prompt=self.system, summarize=True, **options)
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class Settings(Config):
     file: Config = field(default_factory=Config)
     servers: Sequence[str] = ()
     yes: bool = False
+    plan: bool = False
     fail_on_deny: bool = False
     as_json: bool = False
     verbose: bool = False
@@ -88,18 +91,17 @@ class Settings(Config):
         configured = _full_name(self.file.model) or name
         for written in (*self.fallbacks, *([name] if name and name == self.file.model else [])):
             _check_model(written)
-        if _provider(name) != "local" and (self.base_url or _provider(name) == _provider(configured)):
+        is_gateway = self.base_url and self.api_key_command  # it stands for every provider, with its own key
+        if _provider(name) != "local" and (is_gateway or _provider(name) == _provider(configured)):
             client_options |= {"base_url": self.base_url, "headers": self.headers}
+            if not is_gateway and (self.base_url or self.headers or self.api_key_command):
+                client_options["provider"] = _provider(configured) or None
             if self.api_key_command:
                 client_options["api_key"] = key = KeyCommand(self.api_key_command, config_path()).key
                 await key()  # a failure here can name its cause, and in a run it cannot
         agent = self.agent().with_options(model=name, client=Midstream(**client_options))
         # A chat on a private model must not fall back on the providers that stand in for another.
         return agent if name == configured else agent.with_options(context_window=None, fallbacks=())
-
-    def mcp_servers(self) -> list[tuple[str | None, McpServer]]:
-        """Each with the prefix of its tools' names."""
-        return [*(self.mcp or {}).items(), *((None, _server_of_flag(text)) for text in self.servers)]
 
 
 def is_embedded(agent: Agent) -> bool:
@@ -125,27 +127,24 @@ def _check_model(name: str) -> None:
             raise UsageError(f"{config_path()}: {error}") from None
 
 
-def config_path() -> Path:
-    return user_config_path("midstream") / "config.toml"
-
-
 def load_settings(flags: Mapping[str, Any]) -> Settings:
     """`flags` hold the variables too. They replace the file's values, but add to its lists."""
     file = _read_config(config_path())
     given = {key.name: flags[key.name] for key in fields(Settings) if flags.get(key.name) is not None}
-    lists = {key: (*getattr(file, key), *given.get(key, ())) for key in ("gadgets", "allow", "deny")}
+    lists = {key: (*getattr(file, key), *given.get(key, ())) for key in _LISTS}
+    if "reasoning" in given:
+        given["reasoning"] = parse_reasoning(given["reasoning"])
     return Settings(**{**vars(file), **given, **lists}, file=file)
 
 
-def _server_of_flag(text: str) -> McpServer:
-    try:
-        if not text.strip():
-            raise ValueError("it is empty")
-        return (
-            McpServer(url=text) if _is_url(text) else McpServer(shlex.split(text), in_working_directory=True)
-        )
-    except ValueError as error:
-        raise UsageError(f"The command after --mcp cannot be read: {error}.") from None
+def parse_reasoning(text: str) -> str | int:
+    """An effort, or a number of tokens."""
+    effort = text.strip().lower()
+    if re.fullmatch("[0-9]{1,9}", effort):
+        return int(effort)
+    if effort not in _EFFORTS:
+        raise UsageError(f"reasoning cannot be {text!r}. {nearest(effort, _EFFORTS)}")
+    return effort
 
 
 def _server_of_table(name: str, table: object) -> McpServer:
@@ -153,12 +152,14 @@ def _server_of_table(name: str, table: object) -> McpServer:
         server = McpServer(**_checked(table, McpServer)) if isinstance(table, dict) else McpServer()
         if bool(server.command) == bool(server.url):
             raise UsageError("It must be a table with either a command or a url.")
+        if key := next((key for key in server.oauth or () if key not in _OAUTH_KEYS), None):
+            raise UsageError(f"oauth has no key {key!r}. {nearest(key, _OAUTH_KEYS)}")
     except UsageError as error:
         raise UsageError(f"[mcp.{name}]: {error}") from None
     return server
 
 
-def _is_url(text: str) -> bool:
+def is_url(text: str) -> bool:
     return text.lower().startswith(("http://", "https://"))
 
 
@@ -168,8 +169,7 @@ def _read_config(path: Path) -> Config:
         config = Config(**_checked(tomllib.loads(text), Config))
         config.agent()
         Midstream(base_url=config.base_url, headers=config.headers)
-        if isinstance(effort := config.reasoning, str) and (effort := effort.strip().lower()) not in _EFFORTS:
-            raise UsageError(f"reasoning cannot be {config.reasoning!r}. {nearest(effort, _EFFORTS)}")
+        effort = parse_reasoning(config.reasoning) if isinstance(config.reasoning, str) else config.reasoning
         servers = {name: _server_of_table(name, table) for name, table in (config.mcp or {}).items()}
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
@@ -218,4 +218,4 @@ def load_schema(name: str) -> dict[str, Any]:
 
 
 def load_image(name: str) -> Image:
-    return Image(name) if _is_url(name) else Image.from_file(os.path.expanduser(name))  # noqa: PTH111
+    return Image(name) if is_url(name) else Image.from_file(os.path.expanduser(name))  # noqa: PTH111

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from midstream import UsageError
-from midstream.gadgets._text import codec_of
+from midstream.gadgets._text import decode
 
 _MAX_INPUT_BYTES = 32_000_000
 
@@ -20,6 +20,11 @@ _UNSEEN = re.compile(
 def visible(text: str) -> str:
     """`text`, with all that a terminal would obey or hide written as an escape."""
     return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def visible_json(line: str) -> str:
+    """These are legal in JSON, but a terminal obeys some, and some readers take others for a line's end."""
+    return re.sub("[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", line)
 
 
 def counted(number: int, noun: str) -> str:
@@ -48,8 +53,6 @@ def read_stream(stream: BinaryIO, name: str) -> str:
     if len(data) > _MAX_INPUT_BYTES:
         raise UsageError(f"{name} is larger than {_MAX_INPUT_BYTES:,} bytes. Give a part of it.")
     try:
-        is_plain = b"\0" not in data and data.decode(errors="ignore").encode() == data
-        encoding = "utf-8" if is_plain else codec_of(data)
+        return decode(data)
     except OSError:
         raise UsageError(f"{name} is not text. Save it as UTF-8, or give a picture with --image.") from None
-    return re.sub("\r\n?", "\n", data.decode(encoding, "replace").removeprefix("\ufeff"))

@@ -133,7 +133,7 @@ class Workspace(CommandGadgets):
         return self._access().root
 
     def __iter__(self) -> Iterator[Gadget[..., Any]]:
-        yield from (self.ListDirectory, self.ReadFile, self.WriteFile, self.EditFile)
+        yield from (self.ListDirectory, self.SearchFiles, self.ReadFile, self.WriteFile, self.EditFile)
         yield from (self.RunCommand, self.ReadCommand, self.StopCommand)
 
     def withholds(self, path: str | os.PathLike[str]) -> bool:

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 from midstream import Document, Image
 from midstream._cli.text import read_file
+from midstream.gadgets._seen import file_prompt
 
 Part = str | Image | Document
 
@@ -40,7 +41,7 @@ def mentioned(message: str) -> dict[str, Part]:
         elif name.lower().endswith(".pdf"):
             parts[name] = Document.from_file(name)
         elif name and at:
-            parts[name] = f'<file path="{name}">\n{read_file(Path(name))}\n</file>\n\n'
+            parts[name] = file_prompt(name, read_file(Path(name)))
     return parts
 
 

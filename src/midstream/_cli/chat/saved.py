@@ -1,137 +1,178 @@
-"""Chats on disk: one history file for each, in a folder for each working directory."""
+"""This folder's chats. All folders share one SQLite store, in which each is an owner."""
 
 import hashlib
-import json
 import os
-import textwrap
-import time
-from contextlib import closing, nullcontext
+from collections.abc import AsyncGenerator, AsyncIterator
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from platformdirs import user_data_path
-
-from midstream import Event, GadgetCall, History, HistoryError, Hook, Request, Run, UsageError
+from midstream import Agent, Conversation, Hook, Message, Request, Run, Store, StoreError, UsageError
+from midstream._cli.chat.chat_files import ChatFile, chat_files
+from midstream._cli.chat.mentions import Part
+from midstream._cli.folders import data_folder, private_folder
 from midstream._cli.process.lifecycle import warn
-from midstream.gadgets._atomic import Draft
+from midstream._core.excerpts import shorten
 
-_CHATS_LISTED = 20
-
-
-def private_folder(*names: str) -> Path:
-    """A folder under the user's data folder, made if need be, that nobody else can enter."""
-    root = user_data_path("midstream")
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    root.chmod(0o700)
-    for name in names:
-        root /= name
-        root.mkdir(mode=0o700, exist_ok=True)
-    return root
+_TITLE_CHARACTERS = 60
 
 
-def recent_chats() -> list[tuple[str, str, str]]:
-    """For each of this folder's latest chats: its id, when it was last saved, and how it began."""
-    rows = []
-    for file in _files()[:_CHATS_LISTED]:
-        try:
-            chat = SavedChat.resumed(file.stem)
-            start = next(
-                (part.text for m in chat.transcript.messages for part in m.parts[-1:] if part.type == "text"),
-                "",
-            )
-        except HistoryError:
-            start = "(damaged)"
-        when = time.strftime("%b %d %H:%M", time.localtime(file.stat().st_mtime))
-        rows.append((_id(file), when, textwrap.shorten(start[:200], 60, placeholder="…")))
-    return rows
+class Listed(NamedTuple):
+    id: str
+    updated: datetime
+    title: str
+    model: str | None
+    is_completion: bool  # only `midstream complete` has had it
+    file: ChatFile | None = None  # if it is not in the store yet
+
+    def row(self) -> tuple[str, str, str]:
+        kind = "(complete) " if self.is_completion else ""
+        return self.id, self.updated.astimezone().strftime("%b %d %H:%M"), kind + self.title
 
 
-class SavedChat(Hook):
-    """Saves the chat whenever a kill would otherwise lose a step, or the fact that something was done.
-
-    `transcript` is all that was said, and `history` what the model reads of it.
-    """
-
+class Chats:
     def __init__(self) -> None:
-        self.transcript = self.history = History()
-        self.model: str | None = None
-        self._key = _folder_key()
-        self._file: Path | None = None
-        self._version = 0
-        self._warned = False
+        self._owner = hashlib.sha256(os.fsencode(Path.cwd())).hexdigest()[:16]
+        self._file = data_folder() / "chats.db"
+        self._store = Store(self._file)
 
-    @classmethod
-    def resumed(cls, id: str | None) -> "SavedChat":
-        """This folder's chat of that id, or its latest."""
-        file = next((f for f in _files() if id is None or id.lower() in (_id(f), f.stem, f.name)), None)
-        if file is None and id is None:
-            raise UsageError("This folder has no chat to continue. Start one without --continue.")
-        if file is None:
-            raise UsageError(f"This folder has no chat {id!r}. In a chat, /resume lists them.")
-        chat = cls()
-        chat._file, chat._version, data = file, _version(file), file.read_bytes()
+    async def aclose(self) -> None:
+        self._store.close()
+
+    def new(self) -> "SavedChat":
+        return SavedChat(self, None)
+
+    async def find(self, id: str | None, *, with_completions: bool = True) -> "SavedChat | None":
+        """The chat of that id, or else the latest if there is one."""
+        async for chat in self.listed():
+            is_named = (
+                id and chat.id == id.lower().removesuffix(".json").rpartition("-")[2]
+            )  # or a file's name
+            if is_named or (id is None and (with_completions or not chat.is_completion)):
+                if chat.file:
+                    private_folder()
+                    await chat.file.copy_to(self.conversation(chat.id), title=chat.title)
+                return SavedChat(self, self.conversation(chat.id), chat.model)
+        if id is not None:
+            raise UsageError(f"This folder has no chat {id!r}. `midstream chats list` shows its chats.")
+        return None
+
+    async def delete(self, id: str) -> None:
+        """With the file that it may have been copied from, which would otherwise bring it back."""
+        files = [file for file in self._files() if file.id == id.lower()]
+        if not files:
+            await self.find(id)
+        await self.conversation(id.lower()).delete()
+        for file in files:
+            file.delete()
+
+    def _files(self) -> list[ChatFile]:
+        return chat_files(data_folder() / "chats" / self._owner)
+
+    async def listed(self) -> AsyncGenerator[Listed, None]:
+        """The latest first."""
+        files = self._files()
+
+        async def from_files(since: datetime | None) -> AsyncIterator[Listed]:
+            while files and (since is None or files[0].updated > since):
+                file = files.pop(0)
+                if not self._file.exists() or await self.conversation(file.id).status() == "new":
+                    start, model = file.glimpse()
+                    yield Listed(file.id, file.updated, _title(start), model, False, file)
+
+        page = await self._store.conversations(self._owner) if self._file.exists() else []
+        while page:
+            for chat in page:
+                assert chat.updated
+                async for older in from_files(chat.updated):
+                    yield older
+                notes = await chat._notes()
+                title = notes.get("title") or _title(chat.title or "")
+                yield Listed(chat.id, chat.updated, title, notes.get("model"), bool(notes.get("completion")))
+            page = await self._store.conversations(self._owner, before=page[-1])
+        async for older in from_files(None):
+            yield older
+
+    def conversation(self, id: str) -> Conversation:
+        return self._store.conversation(id, owner=self._owner)
+
+    async def unused(self) -> Conversation:
+        """If the store cannot be opened, one in memory: an answer is worth more than its record."""
+        conversation = self.conversation(os.urandom(4).hex())
         try:
-            chat.transcript = chat.history = History.from_json(data)
-            extras = json.loads(data)
-            if extras.get("context"):
-                chat.history = History.from_json(json.dumps(extras["context"]))
-        except HistoryError as error:
-            cause = str(error).partition(" Pass exactly")[0]
-            raise HistoryError(f"{file}: {cause} Start a new chat instead.") from None
-        chat.model = str(extras.get("model") or "") or None
-        return chat
-
-    def around(self, work: Run[Any] | Request | GadgetCall) -> nullcontext[None]:
-        if isinstance(work, Run):
-            self._run, self._earlier, self._begun = work, self.transcript.messages, False
-            self._with_effects = {gadget.name for gadget in work.agent.gadgets if not gadget.idempotent}
-        elif isinstance(work, Request) or work.gadget_name in self._with_effects:
-            self._save()
-        return nullcontext()
-
-    def on_event(self, event: Event) -> None:
-        had_effect = event.type == "gadget_result" and event.result.gadget_name in self._with_effects
-        # A run that was refused before its first request leaves no chat to come back to.
-        if had_effect or (event.type == "finish" and self._begun):
-            self._save()
-
-    def _save(self) -> None:
-        result, self._begun = self._run.result, True
-        self.keep(History((*self._earlier, *result.new_messages)), result.history)
-
-    def keep(self, transcript: History, history: History) -> None:
-        """The file is the transcript, in the history format, with two keys more."""
-        self.transcript, self.history = transcript, history
-        context = "null" if history.messages == transcript.messages else history.to_json()
-        text = f'{transcript.to_json()[:-1]},"model":{json.dumps(self.model)},"context":{context}}}'
-        try:
-            folder = private_folder("chats", self._key)
-            # If another process has gone on with the same chat, each keeps its own branch.
-            if self._file is None or _version(self._file) != self._version:
-                self._file = folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.json"
-            with closing(Draft(self._file, 0o600)) as draft:
-                draft.fill(text.encode())
-                draft.publish()
-            self._version = _version(self._file)
-        except OSError as error:
-            if not self._warned:
-                warn(f"This chat is not being saved: {error}")
-            self._warned = True
+            private_folder()
+            return conversation if await conversation.status() == "new" else await self.unused()
+        except (OSError, StoreError) as error:
+            warn(f"This chat is not being saved: {error}")
+            return Store().conversation(conversation.id)
 
 
-def _folder_key() -> str:
-    return hashlib.sha256(os.fsencode(Path.cwd())).hexdigest()[:16]
+class SavedChat:
+    """A new one has no id until `claim`."""
+
+    def __init__(self, chats: Chats, conversation: Conversation | None, model: str | None = None) -> None:
+        self.model = model
+        self._chats, self._conversation = chats, conversation
+
+    @property
+    def id(self) -> str:
+        return self._conversation.id if self._conversation else ""
+
+    async def transcript(self) -> list[Message]:
+        return await self._conversation.transcript() if self._conversation else []
+
+    async def add_note(self, note: str) -> None:
+        """Keep words for the model until the next message, whichever process sends that."""
+        if self._conversation and note:
+            await self._conversation._set_notes(
+                unsent=(await self._conversation._notes()).get("unsent", "") + note
+            )
+
+    async def compact(self, agent: Agent) -> float:
+        """The share of the history that is left."""
+        if not self._conversation:
+            return 1
+        before = len((await self._conversation.history()).to_json())
+        return len((await agent.compact(conversation=self._conversation)).to_json()) / before
+
+    async def claim(self) -> None:
+        """Call this before each run. A chat that another process is running goes on here as a copy."""
+        if self._conversation is None:
+            self._conversation = await self._chats.unused()
+        elif await self._conversation.status() == "running":
+            copy = await self._conversation.fork((await self._chats.unused()).id)
+            warn(f"The chat {self.id} is running elsewhere, so this goes on as a copy, {copy.id}.")
+            self._conversation = copy
+
+    async def run(
+        self, agent: Agent, prompt: list[Part], typed: str, output: Any, *, is_completion: bool
+    ) -> Run[Any]:
+        assert self._conversation
+        notes = await self._conversation._notes()
+        is_new = await self._conversation.status() == "new"
+        changes = {
+            "model": str(agent.model),
+            "title": _title(typed) if is_new else notes.get("title"),
+            "completion": (is_completion and (is_new or notes.get("completion"))) or None,
+            "unsent": None,
+        }
+        if notes.get("unsent"):
+            prompt = [notes["unsent"], *prompt]
+        agent = agent.with_options(hooks=[*agent.hooks, _NoteTaker(self._conversation, changes)])
+        return agent.run(prompt or None, conversation=self._conversation, output=output)
 
 
-def _files() -> list[Path]:
-    """The latest first."""
-    files = (user_data_path("midstream") / "chats" / _folder_key()).glob("*.json")
-    return sorted(files, key=_version, reverse=True)
+class _NoteTaker(Hook):
+    """Only once the run has begun, so that one with a wrong model's name leaves the chat as it was."""
+
+    def __init__(self, conversation: Conversation, changes: dict[str, Any]) -> None:
+        self._conversation, self._changes = conversation, changes
+
+    async def before_request(self, request: Request) -> None:
+        if changes := self._changes:
+            self._changes = {}
+            await self._conversation._set_notes(**changes)
 
 
-def _id(file: Path) -> str:
-    return file.stem.rpartition("-")[2]
-
-
-def _version(file: Path) -> int:
-    return file.stat().st_mtime_ns if file.exists() else 0
+def _title(text: str) -> str:
+    return shorten(" ".join(text[:1_000].split()), _TITLE_CHARACTERS)

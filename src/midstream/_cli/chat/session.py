@@ -1,30 +1,33 @@
 """One conversation: each turn is a run, wired to the screen, the person and the disk."""
 
-import re
+import asyncio
+import shlex
 import sys
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, TypeVar
 
-from midstream import Agent, Gadget, Hook, MidstreamError, RunResult
-from midstream._cli.agent.changes import RecordingWorkspace
-from midstream._cli.agent.system_prompt import system_prompt_here
+from rich.text import Text
+
+from midstream import Agent, Hook, RunResult, UsageError
+from midstream._cli.agent.coding_agent import CodingAgent, open_coding_agent
 from midstream._cli.approval.approver import Approver
-from midstream._cli.approval.rules import Rule, Rules, is_secret, names_a_secret
-from midstream._cli.chat.mentions import Part, mentioned
-from midstream._cli.chat.saved import SavedChat
+from midstream._cli.chat.mentions import Part
+from midstream._cli.chat.saved import Chats
+from midstream._cli.chat.steering import Steering
+from midstream._cli.chat.undo import checkpoints_here
+from midstream._cli.display.calls import indented
 from midstream._cli.display.keyboard import Keyboard
 from midstream._cli.display.pipes import EventLines, FinalAnswer, StreamedAnswer
 from midstream._cli.display.run_view import RunView
 from midstream._cli.display.screen import Screen
 from midstream._cli.process.lifecycle import Code, on_signals, warn
-from midstream._cli.settings import Settings, is_embedded
-from midstream.gadgets import AskUser
+from midstream._cli.settings import Settings
+from midstream._cli.setup import McpFile
+from midstream._cli.text import visible
 
-# A message may begin with a path, such as /etc/hosts.
-COMMAND = re.compile(r"(/\w+(?= |\Z)|!(?= *\S)) *(.*)", re.DOTALL)
+T = TypeVar("T")
 
-_PAGE_CHARACTERS, _EMBEDDED_PAGE_CHARACTERS = 16_000, 6_000
 _UNFINISHED = {
     "max_steps": "it used up its steps (--max-steps)",
     "max_cost": "it reached its budget (--max-cost)",
@@ -34,80 +37,66 @@ _UNFINISHED = {
 
 
 class Session:
+    """With no `coding` agent, it is that of `midstream complete`."""
+
     agent: Agent
 
-    def __init__(self, settings: Settings, schema: dict[str, Any] | None) -> None:
-        self.settings, self._schema, self._stdout = settings, schema, sys.stdout
-        self.saved, self.rules, self.keyboard = SavedChat(), Rules(), Keyboard()
+    def __init__(self, settings: Settings, schema: dict[str, Any] | None, stack: AsyncExitStack) -> None:
+        self._settings, self._schema, self._stack, self._stdout = settings, schema, stack, sys.stdout
+        self.coding: CodingAgent | None = None
+        self.chats, self.checkpoints = Chats(), checkpoints_here()
+        stack.push_async_callback(self.chats.aclose)
+        stack.push_async_callback(self.checkpoints.aclose)
+        self.saved, self.keyboard = self.chats.new(), Keyboard()
         self.results: list[RunResult[Any]] = []
-        self._gadgets: list[Gadget] = []
+        self.enclosed: list[Part] = []  # goes before the next message
         self.screen = Screen(sys.stdout, live=not settings.as_json)
         if not self.screen.is_live:
             self.screen = Screen(sys.stderr, live=False)
-        self.can_ask = sys.stdin is not None and sys.stdin.isatty() and self.screen.file.isatty()
-        self._guards_secrets = self.can_ask and not settings.yes
-        self.workspace = RecordingWorkspace(
-            sandbox=settings.sandbox,
-            network=settings.network,
-            is_secret=is_secret if self._guards_secrets else None,
+
+    @property
+    def is_planning(self) -> bool:
+        return bool(self.coding and self.coding.is_planning)
+
+    async def equip(self, *, is_chat: bool) -> None:
+        can_ask = self.screen.can_ask
+        self.coding = await self._stack.enter_async_context(
+            open_coding_agent(
+                self._settings, can_ask=can_ask, trusts=self._trusts if can_ask else None, is_chat=is_chat
+            )
         )
 
-    def equip(self, gadgets: Sequence[Gadget]) -> None:
-        """Take these gadgets, with every call that a rule could stop sent for approval."""
-        if self.can_ask and all(gadget.name != AskUser.name for gadget in gadgets):
-            gadgets = [*gadgets, AskUser]
-        self.rules = Rules.of(self.settings, gadgets)
-        denied = {rule.gadget for rule in self.rules.denied}
+    async def use(self, model: str | None) -> None:
+        self.agent = await (self.coding.on(model) if self.coding else self._settings.connected_agent(model))
 
-        def guarded(gadget: Gadget) -> Gadget:
-            if gadget.name in denied:
-                return gadget.with_options(needs_approval=True)
-            if self._guards_secrets and gadget in (self.workspace.ReadFile, self.workspace.SearchFiles):
-                return gadget.with_options(needs_approval=names_a_secret)
-            return gadget
+    def background_line(self) -> str:
+        running = self.coding.background.running if self.coding else []
+        commands = ", ".join(" ".join(shlex.join(command.argv).split())[:60] for command in running)
+        return f"● In the background: {commands}" if running else ""
 
-        # The provider runs a search unasked, so the only way to deny one is not to offer it.
-        self._gadgets = [guarded(gadget) for gadget in gadgets if gadget.name not in denied & {"WebSearch"}]
-
-    async def agent_on(self, model: str | None) -> Agent:
-        agent = await self.settings.connected_agent(model)
-        if not self._gadgets:
-            return agent
-        system = system_prompt_here(self.settings.system, is_embedded=is_embedded(agent))
-        # The default embedded model chooses worse among more gadgets, and reads each one slowly.
-        gadgets = [g for g in self._gadgets if agent.model != "local" or g.name != "SearchFiles"]
-        scripts = self.settings.scripts and Rule("RunScript") not in self.rules.denied
-        return agent.with_options(gadgets=gadgets, system_prompt=system, scripts=scripts)
-
-    async def turn(self, prompt: list[Part]) -> Code:
+    async def turn(self, prompt: list[Part], typed: str) -> Code:
         """Run to the end. With no prompt, go on from where the history stops."""
-        self.saved.model = str(self.agent.model)
-        self.workspace.page_size = _EMBEDDED_PAGE_CHARACTERS if is_embedded(self.agent) else _PAGE_CHARACTERS
-        view = RunView(self.screen, self.keyboard, verbose=self.settings.verbose)
-        approver = Approver(view, self.workspace, self.rules, self.settings, is_there=self.can_ask)
-        hooks: list[Hook] = [self.saved, approver, *self._outputs(view)]
-        agent = self.agent.with_options(hooks=hooks, approve=approver.approve, ask_human=approver.answer)
-        run = agent.run(prompt or None, history=self.saved.history, output=self._schema)
-
-        def send(line: str) -> bool:
-            if COMMAND.fullmatch(line):
-                return False
-            try:
-                run.send([*mentioned(line).values(), line])
-            except MidstreamError:  # the run has ended, or a file is bad: the chat takes the line up
-                return False
-            view.unread.append(line)
-            return True
-
+        await self.saved.claim()
+        view = RunView(
+            self.screen, self.keyboard, verbose=self._settings.verbose, footer=self.background_line
+        )
+        steering = Steering(self.keyboard, view)
+        agent = self.agent.with_options(hooks=[*self.agent.hooks, steering, *self._outputs(view)])
+        approver = self.coding and Approver(view, self.coding, is_there=self.screen.can_ask)
+        if approver:
+            hooks = [approver, self.checkpoints.turn(self.saved.id, typed), *agent.hooks]
+            agent = agent.with_options(hooks=hooks, approve=approver.approve, ask_human=approver.answer)
+        enclosed, self.enclosed = self.enclosed, []
+        run = await self.saved.run(
+            agent, [*enclosed, *prompt], typed, self._schema, is_completion=not self.coding
+        )
         try:
-            async with self.attended(view, send, run.cancel):
+            async with self._attended(view, lambda: steering.stop(run)):
                 reason = (await run).stop_reason
         finally:
             self.results.append(run.result)
-        if self.settings.fail_on_deny and approver.denied:
-            warn(
-                f"A call of {approver.denied.gadget_name} was denied, so the run has failed (--fail-on-deny)."
-            )
+        if approver and approver.denied and self._settings.fail_on_deny:
+            warn(f"A call of {approver.denied} was denied, so the run has failed (--fail-on-deny).")
             return Code.DENIED
         if reason == "done":
             return Code.DONE
@@ -117,21 +106,41 @@ class Session:
         warn(f"The run is unfinished: {_UNFINISHED.get(reason, reason)}.")
         return Code.UNFINISHED
 
+    async def wait(self, status: str, work: Awaitable[T]) -> T:
+        """Show that something other than a run is going on, and let Esc stop it."""
+        task = asyncio.ensure_future(work)
+        try:
+            async with self._attended(RunView(self.screen, self.keyboard, status=status), task.cancel):
+                return await task
+        except asyncio.CancelledError:
+            if (chat := asyncio.current_task()) and chat.cancelling():
+                raise
+            raise UsageError("Interrupted.") from None
+
     @asynccontextmanager
-    async def attended(
-        self, view: RunView, send: Callable[[str], bool], stop: Callable[[], object]
-    ) -> AsyncIterator[None]:
-        """Show some work, and take keys meanwhile: a line goes to `send`, and Esc or Ctrl-C calls `stop`."""
-        listens = self.can_ask and self.screen.is_live and bool(self._gadgets)
+    async def _attended(self, view: RunView, stop: Callable[[], object]) -> AsyncIterator[None]:
+        """Show some work, and take keys meanwhile: Esc or Ctrl-C calls `stop`."""
+        listens = self.screen.can_ask and self.screen.is_live and self.coding is not None
         async with view.showing(takes_keys=listens):
-            with on_signals(lambda _: stop(), "SIGINT"), self.keyboard.serving(send, stop, listens=listens):
+            with on_signals(lambda _: stop(), "SIGINT"), self.keyboard.serving(stop, listens=listens):
                 yield
 
+    async def _trusts(self, file: McpFile) -> bool:
+        self.screen.say(
+            f"This project's {file.path.name} has MCP servers, which can do whatever you can:", "yellow"
+        )
+        for line in file.describe():
+            self.screen.print(indented(Text(visible(line))))
+        return await self.keyboard.confirm("Trust this file, and start them?", self.screen)
+
     def _outputs(self, view: RunView) -> list[Hook]:
-        if self.settings.as_json:
-            return [EventLines(self._stdout), *([view] if self.settings.verbose else [])]
+        if self._settings.as_json:
+            return [
+                EventLines(self._stdout, self.saved.id),
+                *([view] if self._settings.verbose else []),
+            ]
         if self.screen.is_live:
             return [view]
-        if self.agent.gadgets or self._schema is not None:
+        if self.coding or self._schema is not None:
             return [FinalAnswer(self._stdout, is_object=self._schema is not None), view]
         return [StreamedAnswer(self._stdout), view]

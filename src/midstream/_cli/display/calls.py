@@ -51,11 +51,15 @@ class OpenCall:
         return Group(row, _glimpse(latest)) if latest else row
 
 
-def outcome(result: GadgetResult, *, in_full: bool) -> RenderableType:
+def summary_line(result: GadgetResult) -> RenderableType:
     mark, style = _MARKS.get(result.status, ("⊘", "yellow"))
     seconds = f"{result.seconds:.1f}s" if result.seconds >= 1 else f"{result.seconds * 1000:.0f}ms"
     state = {"ok": seconds, "error": f"failed {seconds}"}.get(result.status, result.status)
-    parts: list[RenderableType] = [_row(Text(mark, style), result.gadget_name, result.parameters, state)]
+    return _row(Text(mark, style), result.gadget_name, result.parameters, state)
+
+
+def outcome(result: GadgetResult, *, in_full: bool) -> RenderableType:
+    parts = [summary_line(result)]
     lines = result.text.replace("\r\n", "\n").strip("\n").split("\n") if result.text else []
     if in_full:
         parts += [_Exact(text, "dim") for text in (*_parameters(result.parameters), *lines)]
@@ -64,7 +68,7 @@ def outcome(result: GadgetResult, *, in_full: bool) -> RenderableType:
     elif result.gadget_name == "EditFile" and result.status == "ok":
         changed = [line for line in lines if line.startswith(("+", "-"))] or lines
         parts += [_glimpse(line, _DIFF_STYLES.get(line[:1], "dim")) for line in _excerpt(changed, 6, 0)]
-    elif result.gadget_name == "RunCommand" or result.status != "ok":
+    elif result.gadget_name in ("RunCommand", "ReadCommand", "StopCommand") or result.status != "ok":
         parts += map(_glimpse, _excerpt(lines, 1, 2))  # a verdict is usually at the end
     else:
         parts += map(_glimpse, _excerpt(lines, 3, 0))

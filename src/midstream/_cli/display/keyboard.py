@@ -27,12 +27,13 @@ class _Stop(Exception):
 
 
 class Keyboard:
-    """`draft` is the unfinished line, and `waiting` the lines that no run took. Both outlast a run."""
+    """`draft` is the unfinished line, and `waiting` the lines that no run has taken. Both outlast a run."""
 
     def __init__(self) -> None:
         self.draft = ""
         self.waiting: list[str] = []
         self._typed_at = 0.0
+        self._stop: Callable[[], object] = lambda: None
 
     @cached_property
     def _input(self) -> "Input":
@@ -41,11 +42,9 @@ class Keyboard:
         return create_input()
 
     @contextmanager
-    def serving(
-        self, send: Callable[[str], bool], stop: Callable[[], object], *, listens: bool
-    ) -> Iterator[None]:
-        """`send` says whether it took a line. Unless it `listens`, keys are read only before a request."""
-        self._send, self._stop = send, stop
+    def serving(self, stop: Callable[[], object], *, listens: bool) -> Iterator[None]:
+        """Unless it `listens`, keys are read only before a request."""
+        self._stop = stop
         if not listens:
             yield
             return
@@ -54,13 +53,29 @@ class Keyboard:
             yield
 
     def submit(self, ending: str = "") -> None:
-        """Finish the draft, and send it."""
+        """Finish the draft, and queue it."""
         line, self.draft = (self.draft + ending).strip("\n").rstrip(), ""
-        if line and not self._send(line):
+        if line:
             self.waiting.append(line)
 
     async def ask(self, label: str, screen: Screen) -> str:
-        """Read one line. If the run is stopped first, what was typed joins the draft."""
+        """Read one line during a run. Esc stops the run."""
+        try:
+            return await self._line(label, screen)
+        except _Stop:
+            self._stop()
+            raise asyncio.CancelledError from None
+
+    async def confirm(self, question: str, screen: Screen) -> bool:
+        """Outside a run. Anything but a yes is a no."""
+        screen.say(f"{question} (y)es · (n)o", "yellow")
+        try:
+            return (await self._line("  Answer: ", screen)).strip().lower() in ("y", "yes")
+        except _Stop:
+            return False
+
+    async def _line(self, label: str, screen: Screen) -> str:
+        """If it is given up, what was typed joins the draft."""
         from prompt_toolkit import PromptSession
         from prompt_toolkit.key_binding import KeyBindings
         from prompt_toolkit.output import create_output
@@ -79,11 +94,9 @@ class Keyboard:
         self._catch_up()  # keys from before the request could be seen are no answer to it
         try:
             return await session.prompt_async(handle_sigint=False, set_exception_handler=False)
-        except (_Stop, asyncio.CancelledError) as error:
+        except (_Stop, asyncio.CancelledError):
             self.draft += session.default_buffer.text
-            if isinstance(error, _Stop):
-                self._stop()
-            raise asyncio.CancelledError from None
+            raise
         finally:
             self._catch_up()
 

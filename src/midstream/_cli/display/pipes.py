@@ -1,13 +1,13 @@
 """What standard output carries when a program reads it."""
 
-import re
+import json
 from typing import TextIO
 
 from midstream import Event, Hook, Request, StreamInterrupted
 from midstream._cli.display.run_view import as_json
 from midstream._cli.process.lifecycle import warn
 from midstream._cli.process.streams import backlog, drained
-from midstream._cli.text import visible
+from midstream._cli.text import visible, visible_json
 
 _MOST_UNREAD_LINES = 10_000
 _BEGAN_DIFFERENTLY = "The second try began differently, so the output is incomplete. Run it again."
@@ -26,12 +26,19 @@ class _Output(Hook):
 
 
 class EventLines(_Output):
+    """The `finish` event also has the chat's id."""
+
+    def __init__(self, file: TextIO, chat: str) -> None:
+        super().__init__(file)
+        self._chat = chat
+
     def on_event(self, event: Event) -> None:
         if event.type == "gadget_progress" and backlog() > _MOST_UNREAD_LINES:
             return  # a command can print without end
-        # These are legal in JSON, but some readers take them for the end of a line.
-        line = re.sub("[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", event.to_json())
-        self._write(f"{line}\n")
+        line = event.to_json()
+        if event.type == "finish":
+            line = f'{line[:-1]},"chat":{json.dumps(self._chat)}}}'
+        self._write(f"{visible_json(line)}\n")
 
 
 class FinalAnswer(_Output):

@@ -47,7 +47,13 @@ class RunView(Hook):
     """On a live screen it shows all. Elsewhere the answer has its own stream, and this shows the rest."""
 
     def __init__(
-        self, screen: Screen, keyboard: Keyboard, *, verbose: bool = False, status: str = ""
+        self,
+        screen: Screen,
+        keyboard: Keyboard,
+        *,
+        verbose: bool = False,
+        status: str = "",
+        footer: Callable[[], str] = str,
     ) -> None:
         self.screen, self.keyboard, self.verbose = screen, keyboard, verbose
         self.unread: list[str] = []  # messages that were sent, and that the model has yet to get
@@ -58,7 +64,7 @@ class RunView(Hook):
         self._lasting: list[str] = []
         self._thoughts: list[str] = []
         self._object = ""
-        self._status = status
+        self._status, self._footer = status, footer
         self._latest: str | None = None  # the kind of the last lasting lines
         self._paused = False
         self._log = Log(self._warn if screen.is_live else warn, verbose=verbose, is_drawn=screen.is_live)
@@ -246,6 +252,8 @@ class RunView(Hook):
             busy.append(Text(f"  and {len(calls) - _OPEN_CALLS_SHOWN:,} more", "dim"))
         if status := _progress(record) if (record := self._log.progress) else self._status:
             busy.append(Text(f"{spinner()} {visible(status)}", "dim"))
+        if footer := self._footer():
+            busy.append(Text(visible(footer), "dim", no_wrap=True, overflow="ellipsis"))
         busy += [_typed(line, " (waiting)", "dim") for line in (*self.unread, *self.keyboard.waiting)]
         busy += [_typed(self.keyboard.draft, "▏", "")] if self.keyboard.draft else []
         below = [line for item in busy for line in self.screen.lines(item)]

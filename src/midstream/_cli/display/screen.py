@@ -10,9 +10,11 @@ from typing import Any, TextIO
 from rich.color import ColorSystem
 from rich.console import COLOR_SYSTEMS, Console, RenderableType
 from rich.segment import Segment
+from rich.text import Text
 from rich.theme import Theme
 
 from midstream._cli.process.lifecycle import on_signals
+from midstream._cli.text import visible
 
 # Only the terminal's own colours, and no backgrounds, so that it reads on light and dark alike.
 _THEME = Theme({"markdown.code": "cyan", "markdown.code_block": "none", "markdown.link_url": "underline"})
@@ -26,6 +28,7 @@ class Screen:
         self.file = file
         self.console = Console(file=file, theme=_THEME, markup=False, emoji=False, highlight=False)
         self.is_live = live and file.isatty() and not self.console.is_dumb_terminal
+        self.can_ask = sys.stdin is not None and sys.stdin.isatty() and file.isatty()
         self._colors: ColorSystem | None = COLOR_SYSTEMS.get(self.console.color_system or "")
         self._area: list[str] = []
         self.takeover = ""  # what sets the terminal up for animation, which a prompt undoes
@@ -44,6 +47,9 @@ class Screen:
 
     def print(self, renderable: RenderableType = "") -> None:
         self.draw(self.lines(renderable))
+
+    def say(self, text: str, style: str = "dim") -> None:
+        self.print(Text(visible(text), style))
 
     def draw(self, lasting: Iterable[str], area: Iterable[str] = ()) -> None:
         """Add lines for good, and replace the live area.

@@ -1,62 +1,56 @@
-"""Where the command line's gadgets come from: the built-ins, a user's files and modules, and MCP servers."""
+"""The user's own gadgets, from the files and modules that --gadget names."""
 
 import importlib
 import re
 import sys
 import traceback
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 from types import ModuleType
 
 from midstream import Agent, Gadget, UsageError
-from midstream._cli.agent.mcp_servers import connected
-from midstream._cli.settings import Settings, names_a_file
+from midstream._cli.settings import names_a_file
 from midstream._cli.text import nearest
 from midstream.gadgets import WebSearch, Workspace
 
 
-@asynccontextmanager
-async def open_gadgets(settings: Settings, workspace: Workspace) -> AsyncIterator[tuple[Gadget, ...]]:
-    """The gadgets. Inside the block, what they print goes to standard error."""
-    with redirect_stdout(sys.stderr):
-        built_in = [
-            gadget if gadget.read_only else gadget.with_options(needs_approval=True)
-            for gadget in sorted((*workspace, workspace.SearchFiles), key=lambda gadget: gadget.exclusive)
-        ]
-        own = dict.fromkeys(gadget for source in dict.fromkeys(settings.gadgets) for gadget in _load(source))
-        # A user's gadget takes the place of the built-in of its name.
-        names = {gadget.name for gadget in own}
-        gadgets = [*(gadget for gadget in built_in if gadget.name not in names), *own]
-        async with AsyncExitStack() as connections:
-            for prefix, server in settings.mcp_servers():
-                gadgets += await connected(prefix, server, connections, taken={g.name for g in gadgets})
-            yield Agent(gadgets=gadgets).gadgets
+def load_gadgets(sources: Sequence[str]) -> tuple[Gadget, ...]:
+    found = dict.fromkeys(gadget for source in dict.fromkeys(sources) for gadget in _load(source))
+    return tuple(Agent(gadgets=list(found)).gadgets)  # which refuses two of one name
 
 
 def _load(source: str) -> tuple[Gadget, ...]:
     """The gadgets that `FILE.py` or `MODULE` defines, or the one or several that `:NAME` after it names."""
     if source == "WebSearch":
         return (WebSearch(),)
-    place, name = source.rsplit(":", 1) if re.search(r":\w+$", source) else (source, "")
-    with _explained(place):
-        module = _run_file(Path(place)) if names_a_file(place) else importlib.import_module(place)
-        public = {key: value for key, value in vars(module).items() if not key.startswith("_")}
-        if name and name not in vars(module):
-            raise UsageError(f"It has no {name!r}. {nearest(name, public)}")
+    with loaded(source, "gadgets") as (module, name):
+        public = [value for key, value in vars(module).items() if not key.startswith("_")]
         if name:
             return Agent(gadgets=[vars(module)[name]]).gadgets
         # A built-in that the module only imports must not come in without its approval.
         found = tuple(
             value
-            for value in public.values()
+            for value in public
             if isinstance(value, Gadget) and not isinstance(getattr(value.execute, "__self__", 0), Workspace)
         )
         if not found:
-            raise UsageError(f"It has none. Mark a function with @gadget, or name one: {place}:FUNCTION.")
+            raise UsageError(f"It has none. Mark a function with @gadget, or name one: {source}:FUNCTION.")
         return found
+
+
+@contextmanager
+def loaded(source: str, what: str) -> Iterator[tuple[ModuleType, str]]:
+    """The module of `FILE.py[:NAME]` or `MODULE[:NAME]`, and the name. It explains errors in its block."""
+    place, name = source.rsplit(":", 1) if re.search(r":\w+$", source) else (source, "")
+    with _explained(place, what):
+        module = _run_file(Path(place)) if names_a_file(place) else importlib.import_module(place)
+        if name and name not in vars(module):
+            public = (key for key in vars(module) if not key.startswith("_"))
+            raise UsageError(f"It has no {name!r}. {nearest(name, public)}")
+        yield module, name
 
 
 def _run_file(path: Path) -> ModuleType:
@@ -78,7 +72,7 @@ def _run_file(path: Path) -> ModuleType:
 
 
 @contextmanager
-def _explained(place: str) -> Iterator[None]:
+def _explained(place: str, what: str) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
@@ -88,4 +82,4 @@ def _explained(place: str) -> Iterator[None]:
         if isinstance(error, ModuleNotFoundError) and not names_a_file(place):
             cause += ". Name a file by its path, as in ./tools.py."
         where = f"{place}, line {lines[-1]}" if lines else place
-        raise UsageError(f"Cannot load gadgets from {where}: {cause}") from None
+        raise UsageError(f"Cannot load {what} from {where}: {cause}") from None
