@@ -3,6 +3,7 @@
     python benchmarks/script_trial/run.py [FOLDER]      score NN.txt or NN.py, by default those in answers/
     python benchmarks/script_trial/run.py --requests    print what the model is given
 
+The files in answers/ are model-written, and are kept as they were first written.
 A script is right if it ends without an error, and has CPython's output, writes in order, and reads.
 It is silently wrong if it ends without an error and differs.
 """

@@ -4,6 +4,9 @@ import ast
 import asyncio
 import random
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from support.runs import Probe
@@ -217,3 +220,10 @@ async def test_the_rest_is_refused_with_what_to_write_and_cannot_be_caught(code,
 async def test_an_error_in_a_rewritten_statement_has_the_scripts_line():
     code = "x = 1\n\nfor d in [{1: 2}]:\n  # why\n  del d[1]\n\n  if any(\n    x for x in d): pass\n  d[1]"
     assert (await outcome_of(code)).error.startswith("Line 9: KeyError")
+
+
+@pytest.mark.real
+def test_the_model_written_scripts_are_right():
+    trial = Path(__file__).parents[2] / "benchmarks" / "script_trial" / "run.py"
+    done = subprocess.run([sys.executable, trial], capture_output=True, text=True)
+    assert done.stdout.endswith(": 40 right, 0 failed, 0 silently wrong\n"), done.stdout + done.stderr

@@ -226,7 +226,7 @@ class Execution:
         if not self._calls.is_replaying or self._awaited or self._waiting or self._woken or self._deferred:
             return []
         values, characters = [], 0
-        for value in islice(getattr(self._calls, "stored_values", tuple)(), self._sent_ahead):
+        for value in islice(self._calls.stored_values(), self._sent_ahead):
             values.append(value)
             if (characters := characters + len(value)) > _MOST_CHARACTERS_SENT_AHEAD:
                 break
