@@ -8,6 +8,8 @@ from midstream.gadgets._edit.lines import indent
 from midstream.gadgets._edit.locate import occurrences
 
 ALREADY_APPLIED = "The file already holds the replacement: this edit seems to be applied."
+SOMETHING_ELSE = "The search was not found as quoted: the file has something else here."
+_ONE_VALUE = re.compile(r"\w\w|\d\.\d")
 _OPENS_BLOCK = re.compile(r"(?!#|//|/?\*).*[:{(\[]\s*$")
 _CLOSES_BLOCK = re.compile(r"\s*((else|elif|except|finally|end)\b|[])}])")
 
@@ -26,14 +28,18 @@ def replace_every(text: str, search: str, replace: str) -> tuple[str, int]:
 
     edited = re.sub(re.escape(search), substitute, text)
     if not count:
+        for match in re.finditer(re.escape(replace), text):
+            _check_is_whole(text, match.start(), match.end())
         raise GadgetError(ALREADY_APPLIED)
     return edited, count
 
 
 def check(text: str, offset: int, search: str, replace: str) -> None:
     """Refuse a match that is only part of the replacement, or only part of a number that is to change."""
-    if _is_applied(text, offset, list(occurrences(search, replace)), replace):
-        raise GadgetError(ALREADY_APPLIED)
+    for inset in occurrences(search, replace):
+        if _is_applied(text, offset, [inset], replace):
+            _check_is_whole(text, offset - inset, offset - inset + len(replace))
+            raise GadgetError(ALREADY_APPLIED)
     # `x = 1` is found in `x = 15`, but a request to change that 1 was not written for this file.
     end = offset + len(search)
     before, after = text[max(offset - 2, 0) : offset], text[end : end + 2]
@@ -41,6 +47,12 @@ def check(text: str, offset: int, search: str, replace: str) -> None:
         number = re.match(r"\d+", old)
         if number and re.match(r"\.?\d", outside) and not re.match(number[0] + r"(?!\d)", new):
             raise GadgetError("The search matches only part of a number: the file has another value there.")
+
+
+def _check_is_whole(text: str, start: int, end: int) -> None:
+    """`x = 10` is found in `x = 100`, but that is a third value."""
+    if _ONE_VALUE.match(text, end - 1) or _ONE_VALUE.match(text[max(start - 2, 0) : start + 1][::-1]):
+        raise GadgetError(SOMETHING_ELSE)
 
 
 def _is_applied(text: str, offset: int, insets: list[int], replace: str) -> bool:

@@ -1,13 +1,14 @@
 """Try the layers of matching in order, and explain a refusal."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
 
 from midstream._core.errors import GadgetError
 from midstream.gadgets._edit import exact
 from midstream.gadgets._edit.diff import clip, line_break, split_lines, with_endings
-from midstream.gadgets._edit.exact import ALREADY_APPLIED
+from midstream.gadgets._edit.exact import ALREADY_APPLIED, SOMETHING_ELSE
 from midstream.gadgets._edit.lines import Lines, indent, key, squeeze, tokens
 from midstream.gadgets._edit.locate import (
     LEAST_SIMILARITY,
@@ -101,7 +102,7 @@ def _edit_inexactly(file: Lines, search: str, replace: str, replace_all: bool) -
         raise _ambiguous(sorted(file.rows[passage.start] for passage in passages))
     try:
         if best.similarity < LEAST_SIMILARITY:
-            applied = any(place.start == best.start for place in equal_passages(file, new.keys))
+            applied = any(_covers(place, best) for place in equal_passages(file, new.keys))
             raise GadgetError(ALREADY_APPLIED if applied else "The search was not found.")
         if replace_all:
             raise GadgetError("The search was not found exactly, as replace_all requires.")
@@ -174,22 +175,50 @@ def _is_verbatim(file: Lines, passage: Passage, lines: Lines) -> bool:
 def _apply(file: Lines, passage: Passage, old: Lines, new: Lines) -> list[str]:
     if _is_applied(file, passage, old, new):
         raise GadgetError(ALREADY_APPLIED)
+    if _closer_to_replacement(file, passage, old, new):
+        raise GadgetError(SOMETHING_ELSE)
     return merge(file, passage, old, new)
 
 
 def _is_applied(file: Lines, best: Passage, old: Lines, new: Lines) -> bool:
-    """Whether the replacement fits the file better than the search does, or as well and around it."""
+    """Whether the searched place has each line that the edit brings in, and none that it takes out."""
     if new.keys == old.keys:
         return _is_verbatim(file, best, new) and not _is_verbatim(file, best, old)
+    before, after = Counter(old.keys), Counter(new.keys)
+    return any(
+        _holds_change(
+            Counter(file.keys[min(place.start, best.start) : max(place.stop, best.stop)]), before, after
+        )
+        or (_covers(place, best) and file.keys[place.start : place.stop] == new.keys)
+        for place in _closer_to_replacement(file, best, old, new)
+        if place.start <= best.stop and best.start <= place.stop
+    )
+
+
+def _covers(outer: Passage, inner: Passage) -> bool:
+    return outer.start <= inner.start and inner.stop <= outer.stop
+
+
+def _holds_change(present: Counter[str], before: Counter[str], after: Counter[str]) -> bool:
+    """A removal alone is not taken on trust: the line may still be there, with another value."""
+    added, removed = after - before, before - after
+    return bool(added) and all(present[line] == after[line] for line in (*added, *removed))
+
+
+def _closer_to_replacement(file: Lines, best: Passage, old: Lines, new: Lines) -> list[Passage]:
+    """The passages that the replacement fits better than the search does, or as well and around it."""
+    if new.keys == old.keys:
+        return []
     holders = equal_passages(file, new.keys)
     if not holders and best.similarity < 1:
         holders = similar_passages(file, new.keys)
     to_beat = misfit(file, best, old.keys)
-    return any(
-        misfit(file, place, new.keys) < to_beat + (place.start <= best.start and best.stop <= place.stop)
+    return [
+        place
         for place in holders
         if place.similarity >= LEAST_SIMILARITY
-    )
+        and misfit(file, place, new.keys) < to_beat + _covers(place, best)
+    ]
 
 
 def _layer(file: Lines, passage: Passage, old: Lines) -> str:
