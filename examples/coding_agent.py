@@ -41,6 +41,8 @@ def review(call: GadgetCall, workspace: Workspace) -> bool | str:
     except GadgetError as error:
         return str(error)
     show("\n" + (diff or f"{call.gadget_name} {call.parameters}"))
+    if caution := workspace.caution(call):
+        show(str(caution))
     answer = input("Allow? [y, n, or what to do instead] ").strip()
     return {"y": True, "n": False, "": False}.get(answer.lower(), answer)
 
@@ -53,8 +55,8 @@ def mend(repository: str) -> int:
         return 0
 
     # The exclusive built-ins are those that change things: writes, edits and commands.
-    gadgets = [each.with_options(needs_approval=each.exclusive) for each in workspace]
-    agent = Agent(gadgets=[*gadgets, workspace.SearchFiles], system_prompt=SYSTEM_PROMPT)
+    gadgets = [each.with_options(needs_approval=True) if each.exclusive else each for each in workspace]
+    agent = Agent(gadgets=gadgets, system_prompt=SYSTEM_PROMPT)
 
     result = watch(agent.run(f"Mend this failure:\n\n{before.stdout}{before.stderr}"))
     # One answer at a time, so that each diff is made after the changes before it.

@@ -2,8 +2,11 @@ import os
 import select
 
 import pytest
+from support.shared import missing
 
+from midstream import Agent, UsageError
 from midstream.gadgets import Workspace
+from midstream.testing import ScriptedModel
 
 
 @pytest.fixture(autouse=True)
@@ -34,3 +37,28 @@ def all_ended(root):
     reader = os.open(root / "alive", os.O_RDONLY | os.O_NONBLOCK)
     yield lambda: select.select([reader], [], [], 10)[0] and os.read(reader, 1) == b""
     os.close(reader)
+
+
+@pytest.fixture
+def confined(root):
+    try:
+        return Workspace(root, sandbox=True)
+    except UsageError as error:
+        missing(str(error))
+
+
+@pytest.fixture
+def converse():
+    """Run a model whose replies are these calls, or lists of calls."""
+
+    def converse(gadgets, *replies, prompt="Go.", history=None, **options):
+        queue = list(replies)
+
+        def reply(request):
+            calls = queue.pop(0) if queue else []
+            calls = calls if isinstance(calls, list) else [calls]
+            return [ScriptedModel.call(name, parameters) for name, parameters in calls] or "Done."
+
+        return Agent(ScriptedModel(reply), gadgets=gadgets, **options).run(prompt, history=history)
+
+    return converse

@@ -7,20 +7,11 @@ import sys
 import time
 
 import pytest
-from support.shared import missing
 
 from midstream import UsageError
 from midstream.gadgets import Workspace
 
 CONNECT = "import socket, sys; socket.socket({}).connect({!r})"
-
-
-@pytest.fixture
-def confined(root):
-    try:
-        return Workspace(root, sandbox=True)
-    except UsageError as error:
-        missing(str(error))
 
 
 async def shell(workspace, script, **options):

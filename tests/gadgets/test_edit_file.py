@@ -172,6 +172,26 @@ async def test_edits(edit, name):
     assert layer in result.result.splitlines()[0]
 
 
+@pytest.mark.parametrize("replace_all", [False, True])
+@pytest.mark.parametrize(
+    ("before", "search", "replace"),
+    [
+        ("port = 8070\n", "port = 8000", "port = 8080"),
+        ("class A:\n    limit = 7\n", "class A:\n    limit = 10\n", "class A:\n    limit = 9\n"),
+        ("size = 100\n", "size = 1", "size = 10"),
+        ("pin = 1.2.3\n", "pin = 1", "pin = 1.2"),
+        ("unsafe_load(x)\n", "load(x)", "safe_load(x)"),
+        ("def start():\n    wait(4)\n", "def start():\n    wait(3)\n", "def start():\n"),
+        ("start()\nwait(for_ever, 4)\n", "start()\nwait(3)\n", "start()\n"),
+        ("[a]\nretries = 4\n[b]\nretries = 5\n", "[a]\nretries = 3\n", "[a]\nretries = 5\n"),
+    ],
+)
+async def test_a_third_value_is_not_called_applied(edit, before, search, replace, replace_all):
+    result, after = await edit(before, search, replace, replace_all=replace_all)
+    assert (result.status, after) == ("error", before)
+    assert "already" not in result.error
+
+
 @pytest.mark.parametrize("name", REFUSALS)
 async def test_refusals(edit, name):
     before, search, replace, message = REFUSALS[name]
@@ -214,8 +234,11 @@ async def test_the_byte_order_mark_stays(edit, codec):
     assert after == "\ufeff\u00e9 = 2\n".encode(codec)
 
 
-async def test_latin_1_stays_and_refuses_what_it_cannot_hold(edit):
+async def test_latin_1_stays_and_refuses_what_it_cannot_hold(edit, workspace):
     before = "Le café est déjà prêt à côté.\nx = 1\n".encode("latin-1")
+    assert (await edit(before, "x = 1", "x = 2"))[1] == before.replace(b"1", b"2")
+    assert (await edit(before, "x = 1", "x = 'é'"))[1] == before
+    workspace.read_file("f", encoding="latin-1")
     assert (await edit(before, "x = 1", "x = 'é'"))[1] == before.replace(b"1", b"'\xe9'")
     result, after = await edit(before, "x = 1", "x = '\u4e16'")
     assert after == before

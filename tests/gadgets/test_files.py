@@ -17,11 +17,10 @@ TEXT = "Le café est déjà prêt, à côté de la fenêtre.\nVoilà la deuxièm
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "latin-1", "cp1252"])
+@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 async def test_a_file_reads_the_same_however_it_was_saved(workspace, root, codec, ending):
     (root / "f").write_bytes(TEXT.replace("\n", ending).encode(codec))
-    note = "" if codec.startswith("utf") else "\n[Encoding: cp1252]"
-    assert (await workspace.read_file.invoke({"filePath": "f"})).result == TEXT + note
+    assert (await workspace.read_file.invoke({"filePath": "f"})).result == TEXT
 
 
 @pytest.mark.parametrize(
@@ -207,11 +206,52 @@ SAMPLES = {
 async def test_a_code_page_is_read_named_and_kept(workspace, root, codec):
     text = SAMPLES[codec] * 5
     (root / "f").write_bytes(f"{text}x\n".encode(codec))
-    read = workspace.read_file("f")
+    assert "not utf-8" in workspace.read_file("f").splitlines()[-1]
+    read = workspace.read_file("f", encoding=codec)
+    assert workspace.search_files(text[3:12]).startswith(f"f:1:{SAMPLES[codec]}")
     assert read == f"{text}x\n\n[Encoding: {codec}]"
     await workspace.write_file("f", read.replace("x\n", "x = 1\n"))
     await workspace.edit_file("f", "x = 1\n", SAMPLES[codec])
     assert (root / "f").read_bytes() == SAMPLES[codec].encode(codec) * 6
+
+
+@pytest.mark.parametrize("text", [TEXT, SAMPLES["cp1251"], "ok ✅\n", "買い物\n" * 3_000], ids=len)
+@pytest.mark.parametrize("stray", [b"\xa3 5\n", b"it\x92s\n", b"\xe2\x80\n"])
+async def test_a_stray_byte_leaves_a_file_utf_8_and_is_never_lost(workspace, root, text, stray):
+    async def edit(search, replace):
+        return await workspace.edit_file.invoke({"file_path": "f", "search": search, "replace": replace})
+
+    (root / "f").write_bytes(before := text.encode() + stray + b"season = 1\n")
+    read = workspace.read_file("f")
+    assert read.startswith(text)
+    assert "encoding=utf-8" in read.splitlines()[-1]
+    assert workspace.search_files(text[:4].strip()).startswith(f"f:1:{text.splitlines()[0]}")
+    assert "lost" in (await workspace.write_file.invoke({"file_path": "f", "content": f"x{read}"})).error
+    assert (await edit("season = 1", "season = 2")).status == "ok"
+    assert "not utf-8" in (await edit("season = 2", "season = été")).error
+    workspace.read_file("f", encoding="utf-8")
+    assert (await edit("season = 2", "season = été")).status == "ok"
+    await edit(stray.decode(errors="replace"), "")
+    assert (root / "f").read_bytes() == before.replace(b"= 1", "= été".encode())
+
+
+async def test_half_of_a_wide_character_is_not_edited_as_ascii(workspace, root):
+    (root / "f").write_bytes(before := "表示 = a\\b\n".encode("cp932"))  # 表 ends in a backslash's byte.
+    edit = {"file_path": "f", "search": "\\", "replace": "/", "replace_all": True}
+    assert "cp932" in (await workspace.edit_file.invoke(edit)).error
+    assert (root / "f").read_bytes() == before
+
+
+async def test_a_file_with_hard_links_is_left_whole(workspace, root):
+    (root / "f").write_text("old")
+    os.link(root / "f", root / "other")
+    for gadget, more in (
+        (workspace.write_file, {"content": "new"}),
+        (workspace.edit_file, {"search": "old", "replace": "new"}),
+    ):
+        assert "2 hard links" in (await gadget.invoke({"file_path": "f", **more})).error
+    assert (root / "f").samefile(root / "other")
+    assert (root / "f").read_text() == "old"
 
 
 async def test_a_named_encoding_holds_for_edits_until_the_file_is_converted(workspace, root):

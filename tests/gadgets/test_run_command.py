@@ -171,3 +171,29 @@ async def test_a_progress_bar_does_not_push_out_the_output(run):
 )
 async def test_shell_syntax_gets_a_hint(run, argv, hinted):
     assert ('["sh", "-c"' in (await run(*argv)).text) == hinted
+
+
+async def test_git_fails_at_once_where_it_wants_an_editor_and_the_hint_works(run, monkeypatch):
+    monkeypatch.setenv("GIT_EDITOR", "sleep 60 #")
+    git = ("git", "-c", "user.name=a", "-c", "user.email=a@example.com")
+    await run("git", "init", "-q")
+    await run(*git, "commit", "--allow-empty", "-m", "first")
+    amend = ("commit", "--allow-empty", "--amend")
+    assert "env GIT_EDITOR=true" in (await run(*git, *amend)).error
+    assert "Nobody can use an editor" in (await run(*git, "rebase", "-i", "--root")).error
+    assert (await run("env", "GIT_EDITOR=true", *git, *amend)).status == "ok"
+    assert (await run(*git, "-c", "core.editor=true", *amend)).status == "ok"
+
+
+async def test_an_editor_is_not_started(run):
+    assert "Use ReadFile and EditFile" in (await run("vim", "notes")).error
+    assert "Use ReadFile and EditFile" in (await run("code", "--wait", "notes")).error
+
+
+async def test_a_question_for_a_password_fails_at_once(run, monkeypatch):
+    monkeypatch.setenv("GIT_ASKPASS", "sleep")
+    git = await run("sh", "-c", "printf 'protocol=https\\nhost=example.invalid\\n' | git credential fill")
+    assert "Nobody can type a password" in git.error
+    asked = await run(sys.executable, "-c", "import getpass; getpass.getpass()")
+    assert "Nobody can type a password" in asked.error
+    assert "Nobody" not in (await run("sh", "-c", "echo test_password_editor failed; false")).error

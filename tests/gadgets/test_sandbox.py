@@ -96,7 +96,7 @@ def test_a_bad_option_is_named(root, option):
 def test_spellings_and_exclusive_gadgets(workspace):
     exclusive = {gadget.name for gadget in workspace if gadget.exclusive}
     assert exclusive == {"WriteFile", "EditFile", "RunCommand", "StopCommand"}
-    read_only = {gadget.name for gadget in (*workspace, workspace.SearchFiles) if gadget.read_only}
+    read_only = {gadget.name for gadget in workspace if gadget.read_only}
     assert read_only == {"ListDirectory", "SearchFiles", "ReadFile", "ReadCommand"}
     snake_case = ["list_directory", "search_files", "read_file", "write_file", "edit_file", "run_command"]
     for owner in (workspace, gadgets):

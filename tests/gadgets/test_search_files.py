@@ -31,10 +31,16 @@ def test_by_content_and_by_name(workspace, root):
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_a_file_is_searched_the_same_however_it_was_saved(workspace, root, codec, ending):
     make(root, {"f": f"Le café est prêt{ending}à côté, déjà{ending}".encode(codec)})
     assert workspace.search_files("^Le café|déjà$") == "f:1:Le café est prêt\nf:2:à côté, déjà"
+
+
+def test_a_search_says_where_an_unknown_encoding_may_hide_a_match(workspace, root):
+    make(root, {"f": "café\n".encode("cp1252")})
+    assert workspace.search_files("caf") == "f:1:caf\ufffd"
+    assert workspace.search_files("café").endswith("read them with their encoding: f]")
 
 
 def test_the_lines_found_are_those_that_match_on_their_own(workspace, root):

@@ -54,3 +54,10 @@ async def test_a_question_pauses_the_run_until_it_is_answered():
     assert paused.stop_reason == "paused"
     result = await agent.run(history=paused.history, answers={"q": "The first."})
     assert [outcome.result for outcome in result.gadget_results] == ["The first."]
+
+
+async def test_a_failed_commands_long_output_is_shown_in_part_and_kept_whole(workspace, converse):
+    result = await converse(workspace, ("RunCommand", {"argv": ["sh", "-c", "seq 20000; false"]}))
+    [outcome] = result.gadget_results
+    assert len(outcome.error) <= 30_000
+    assert outcome.whole.split()[3:] == [str(number) for number in range(1, 20_001)]

@@ -3,6 +3,7 @@
 from midstream._gadget.gadget import WebSearch
 from midstream.gadgets._ask_user import AskUser
 from midstream.gadgets._paths import PathSandboxException, validate_path_is_within_cwd
+from midstream.gadgets._skills import Skills
 from midstream.gadgets._workspace import WorkingDirectory as _WorkingDirectory
 from midstream.gadgets._workspace import Workspace
 
@@ -15,6 +16,7 @@ __all__ = [
     "ReadFile",
     "RunCommand",
     "SearchFiles",
+    "Skills",
     "StopCommand",
     "WebSearch",
     "Workspace",

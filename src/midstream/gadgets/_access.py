@@ -123,28 +123,21 @@ class Access:
             except OSError:
                 return False
             # The top folder may have a link such as `.env` to it. Only a hard link is worth a whole walk.
-            return (status.st_dev, status.st_ino) in identities(None if status.st_nlink > 1 else 0)
+            is_linked = status.st_nlink > 1 and _secrets.DEPENDENCY_FOLDERS.isdisjoint(path.split(os.sep))  # noqa: PTH206
+            return (status.st_dev, status.st_ino) in identities(None if is_linked else 0)
 
         return test
 
     def guarded_files(self, most: int | None = None) -> Iterator[str]:
-        """The root's secret and denied files, level by level. It opens no folder after `most` entries."""
-        folders, count = deque([str(self.root)]), 0
-        while folders and (most is None or count <= most):
-            with suppress(OSError), os.scandir(folders.popleft()) as entries:
-                for entry in entries:
-                    count += 1
-                    if not entry.is_dir(follow_symlinks=False):
-                        if self._is_guarded(entry.path) and os.path.isfile(entry.path):  # noqa: PTH113
-                            yield entry.path
-                    elif entry.name == ".git":
-                        yield from filter(self._is_guarded, filter(os.path.isfile, [f"{entry.path}/config"]))
-                    elif entry.name not in _secrets.DEPENDENCY_FOLDERS:
-                        folders.append(entry.path)
+        """The root's secret and denied files."""
+        return filter(os.path.isfile, filter(self._is_guarded, _walk(self.root, most)))
 
     def hidden(self) -> set[Path]:
         """The files and folders that a confined command must not see."""
-        found = {Path(os.path.realpath(path)) for path in self.guarded_files()}
+        files = list(self.guarded_files())
+        if linked := {_identity(path) for path in files if os.stat(path).st_nlink > 1}:  # noqa: PTH116
+            files += [path for path in _walk(self.root, None) if _identity(path) in linked]
+        found = {Path(os.path.realpath(path)) for path in files}
         home = {path for path in _secrets.home_credentials() if not self._named.matches(path)}
         return {path for path in (*found, *home, *self._denied_targets) if not self.root.is_relative_to(path)}
 
@@ -224,17 +217,33 @@ class Access:
         return list(dict.fromkeys(found))
 
 
+def _walk(root: Path, most: int | None) -> Iterator[str]:
+    """The project's own files and links, level by level. It opens no folder after `most` entries."""
+    folders, count = deque([str(root)]), 0
+    while folders and (most is None or count <= most):
+        with suppress(OSError), os.scandir(folders.popleft()) as entries:
+            for entry in entries:
+                count += 1
+                if not entry.is_dir(follow_symlinks=False):
+                    yield entry.path
+                elif entry.name == ".git":
+                    yield f"{entry.path}/config"
+                elif entry.name not in _secrets.DEPENDENCY_FOLDERS:
+                    folders.append(entry.path)
+
+
 def _words(argv: Sequence[str]) -> Iterator[str]:
     """Each argument, its parts as in `--env-file=.env` or `HEAD:.env`, and the words of a script."""
     for previous, argument in pairwise(argv):
-        words = [argument]
-        if _TAKES_A_SCRIPT.fullmatch(previous):
-            words = [
-                *re.findall(r"""[^\s;&|()<>`'",]+""", argument),
-                *re.findall(r"""(?=['"]([^'"]+)['"])""", argument),
-            ]
-        for word in words:
+        for word in _script_words(argument) if _TAKES_A_SCRIPT.fullmatch(previous) else [argument]:
             yield from filter(None, dict.fromkeys([word, *re.split(r"[=:@]", word)]))
+
+
+def _script_words(script: str) -> Iterator[str]:
+    """What is in quotes may be one path, or a script of its own."""
+    for single, double, bare in re.findall(r"""'([^']*)'|"([^"]*)"|((?:\\ |[^\s;&|()<>`'",])+)""", script):
+        yield single or double or bare.replace("\\ ", " ")
+        yield from _script_words(single or double)
 
 
 def _identity(path: str) -> tuple[int, int] | None:

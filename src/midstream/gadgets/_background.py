@@ -26,6 +26,7 @@ class BackgroundCommands:
         self._commands: dict[str, Command] = {}
         self._loopback: tuple[int, ...] = ()
         self._loopback_lock = threading.Lock()
+        self._is_closed = False
 
     @property
     def running(self) -> list[Command]:
@@ -40,6 +41,7 @@ class BackgroundCommands:
         await asyncio.gather(*(command.stop() for command in commands.values()))
 
     async def _close(self) -> None:
+        self._is_closed = True
         try:
             await self.stop_all()
         finally:
@@ -51,11 +53,13 @@ class BackgroundCommands:
     def _shared_loopback(self, bubblewrap: str, *, make: bool) -> tuple[int, ...]:
         """The network on which confined commands reach each other. Making it blocks."""
         with self._loopback_lock:
-            if make and not self._loopback:
+            if make and not (self._loopback or self._is_closed):
                 self._loopback = open_loopback(bubblewrap)
             return self._loopback
 
     def _start(self, launch: Launch, call_id: str) -> str:
+        if self._is_closed:
+            raise GadgetError("Not run: the background commands have just been ended.")
         if len(running := self.running) >= MAX_RUNNING:
             ids = ", ".join(command.id for command in running)
             raise GadgetError(f"{MAX_RUNNING} commands are running, which is the limit. Stop one of: {ids}.")

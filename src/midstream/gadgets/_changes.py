@@ -1,18 +1,30 @@
 """Work out what a write or an edit would do, without doing it."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from midstream._core.encoding import well_formed
 from midstream._core.errors import GadgetError
 from midstream.gadgets._atomic import Snapshot, snapshot
 from midstream.gadgets._paths import explained
-from midstream.gadgets._text import PAGE_FOOTER, encoding_note, read_bytes, with_line_feeds
+from midstream.gadgets._text import (
+    ENCODING_NOTE,
+    PAGE_FOOTER,
+    codec_of,
+    encoding_note,
+    read_bytes,
+    undecodable,
+    with_line_feeds,
+)
 
 _MOST_DIFF_LINES = 40
+_STRAY_BYTES = re.compile("[\udc80-\udcff\ufffd]")
+_LINE_BEYOND_ASCII = re.compile(r"(?m)^[\0-\t\v-\x7f]*+[^\0-\x7f].*")
 
-CodecOf = Callable[[Path, bytes], str]
+NamedCodec = Callable[[Path, bytes], str | None]  # The encoding with which a file was last read, if any.
 
 
 @dataclass(frozen=True)
@@ -25,7 +37,7 @@ class Change:
     report: str
 
 
-def plan_write(path: Path, codec_of: CodecOf, file_path: str, content: str) -> Change:
+def plan_write(path: Path, named: NamedCodec, file_path: str, content: str) -> Change:
     with explained("write", file_path):
         if file_path.endswith("/"):
             raise OSError("it names a directory. Add the file's name")
@@ -35,11 +47,11 @@ def plan_write(path: Path, codec_of: CodecOf, file_path: str, content: str) -> C
     codec, text = "utf-8", None if previous.status else ""
     if previous.data is not None:
         with suppress(OSError):
-            codec = codec_of(path, previous.data)
+            codec = named(path, previous.data) or codec_of(previous.data)
             text = previous.data.decode(codec, "replace")
     old = text and text.removeprefix("\ufeff")
-    if note := encoding_note(codec):
-        content = content.removesuffix(note + "\n").removesuffix(note)
+    if previous.data and (encoding_note(codec) or undecodable(previous.data, codec)):
+        content = ENCODING_NOTE.sub("", content)
     if previous.data and old is not None and content == with_line_feeds(old):
         new, data = old, previous.data
     elif text and "\ufffd" in content and text.encode(codec, "replace") != previous.data:
@@ -75,7 +87,7 @@ def _with_endings_of(old: str, content: str) -> str:
 
 
 def plan_edit(
-    path: Path, codec_of: CodecOf, file_path: str, search: str, replace: str, replace_all: bool = False
+    path: Path, named: NamedCodec, file_path: str, search: str, replace: str, replace_all: bool = False
 ) -> Change:
     from midstream.gadgets._edit.diff import clip, hunks
     from midstream.gadgets._edit.layers import edit
@@ -83,23 +95,33 @@ def plan_edit(
     with explained("edit", file_path):
         previous = _replaceable(path)
         data = read_bytes(path) if previous.data is None else previous.data  # Reading again gives the reason.
-        codec = codec_of(path, data)
-        text = data.decode(codec, "replace")
-        if text.encode(codec, "replace") != data:
+        codec = (chosen := named(path, data)) or codec_of(data)
+        errors = "surrogateescape" if codec == "utf-8" else "replace"
+        text = data.decode(codec, errors)
+        if text.encode(codec, errors) != data:
             raise OSError(f"it is not clean {codec} text, so saving it would change other bytes")
+    problem = undecodable(data, codec)
     old = text.removeprefix("\ufeff")
     try:
         new, how = edit(old, search, replace, replace_all=replace_all)
     except GadgetError as refusal:
-        raise GadgetError(f"{file_path} is unchanged. {refusal}") from None
+        cause = f"\nAlso, {problem}." if problem and not chosen else ""
+        raise GadgetError(well_formed(f"{file_path} is unchanged. {refusal}{cause}")) from None
+    # While the encoding is unknown, only lines of plain ASCII are sure to mean what they seem to.
+    kept = _STRAY_BYTES if chosen else _LINE_BEYOND_ASCII
+    if problem and kept.findall(old) != kept.findall(new):
+        cause = "the edit would lose bytes that are not utf-8" if chosen else problem
+        raise GadgetError(f"{file_path} is unchanged: {cause}.")
 
     diff = hunks(old, new, context=1)
     shown = [clip(line) for line in diff[:_MOST_DIFF_LINES]]
     if len(diff) > len(shown):
         shown.append(f"[{len(diff) - len(shown)} more lines of diff]")
     mark = text[: len(text) - len(old)]
-    report = "\n".join([f"Edited {file_path} ({how}).", *shown])
-    return Change(path, previous, old, new, _encode(mark + new, codec), report)
+    report = well_formed("\n".join([f"Edited {file_path} ({how}).", *shown]))
+    return Change(
+        path, previous, old, new, _encode(mark + new, codec, errors if problem else "strict"), report
+    )
 
 
 def unified_diff(root: Path, change: Change) -> str:
@@ -113,9 +135,9 @@ def unified_diff(root: Path, change: Change) -> str:
     return "\n".join([*header, *hunks(change.old or "", change.new, context=3), ""])
 
 
-def _encode(text: str, codec: str) -> bytes:
+def _encode(text: str, codec: str, errors: str = "strict") -> bytes:
     try:
-        return text.encode(codec)
+        return text.encode(codec, errors)
     except UnicodeEncodeError as error:
         raise GadgetError(
             f"Nothing was written: the file's encoding, {codec}, has no {text[error.start]!a}. "

@@ -22,7 +22,6 @@ from midstream.gadgets._command import Command, Launch
 from midstream.gadgets._paths import explained
 
 _COMMAND_SECONDS, _PATTERN_SECONDS, _READ_SECONDS = 120, 30, 1
-_SHOWN_CHARACTERS = 30_000
 
 Seconds = Annotated[float | None, Field(gt=0, allow_inf_nan=False)]
 
@@ -63,7 +62,6 @@ class CommandGadgets(ABC):
         if background and commands:
             id = commands._start(launch, host.call.invocation_id if host else "command")
             return id if host and host.in_script else f"Started in the background, with the id {id}."
-        _show_briefly(host)
         command = Command(launch, progress=context.progress if context else None)
         return await command.run(whole=bool(host and host.in_script))
 
@@ -84,7 +82,6 @@ class CommandGadgets(ABC):
         """
         host = context._host if context else None
         command, problem = self._commands_of(host)._find(id), ""
-        _show_briefly(host)
         if timeout is None:
             timeout = _PATTERN_SECONDS if until else _READ_SECONDS
         if not until:
@@ -101,7 +98,6 @@ class CommandGadgets(ABC):
         """
         host = context._host if context else None
         command = self._commands_of(host)._find(id)
-        _show_briefly(host)
         await command.stop()
         try:
             return await command.report(whole=False)
@@ -173,9 +169,3 @@ class CommandGadgets(ABC):
         cleanup.callback(self._by_run.pop, cleanup)
         cleanup.push_async_callback(commands._close)
         return commands
-
-
-def _show_briefly(host: Host | None) -> None:
-    """The run keeps the rest of the result for `ReadResult`."""
-    if host:
-        host.memo = {"show": _SHOWN_CHARACTERS}

@@ -3,7 +3,7 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from midstream._core.encoding import well_formed
@@ -37,8 +37,12 @@ def search(
     *,
     room: int | None,
     withholds: Callable[[str], bool],
+    named: Mapping[str, Callable[[bytes], str | None]],
 ) -> str:
-    """With no limit of `room`, it gives every matching line whole and no notes, or else it raises."""
+    """With no limit of `room`, it gives every matching line whole and no notes, or else it raises.
+
+    `named` gives the codec of each file that was read with one.
+    """
     whole = room is None
     room, most = (MAX_FILE_BYTES, MAX_WHOLE_LINES) if room is None else (room, MAX_RESULTS)
     deadline = time.monotonic() + MAX_SECONDS
@@ -60,13 +64,17 @@ def search(
                 continue
             searched += 1
             try:
-                matches = _matches(_text_of(path), *tests, deadline, exact=room > 0) if tests else [(0, "")]
+                text = _text_of(path, named.get(path)) if tests else ""
             except NotText:
                 continue
             except OSError:
                 left_out["Not searched, as they are unreadable or too large"].append(name)
                 continue
-            for number, line in matches:
+            if pattern and not pattern.isascii() and "\ufffd" in text:
+                left_out["Not all UTF-8, so a match may be missed; read them with their encoding"].append(
+                    name
+                )
+            for number, line in _matches(text, *tests, deadline, exact=room > 0) if tests else [(0, "")]:
                 if room <= 0:
                     left_out["Stopped at the limit; narrow the search. More may be in"].append(name)
                     break
@@ -115,7 +123,7 @@ def _files(root: Path, top: Path, deadline: float) -> Iterator[str]:
         folders += reversed(below)
 
 
-def _text_of(path: str) -> str:
+def _text_of(path: str, named: Callable[[bytes], str | None] | None) -> str:
     """A file's text as ReadFile shows it."""
     descriptor = open_unblocked(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
     try:  # With no file object, which would take as long to make as a file takes to read.
@@ -129,7 +137,11 @@ def _text_of(path: str) -> str:
     finally:
         os.close(descriptor)
     # Plain ASCII reads the same in every codec, and asking for one takes six times as long as the search.
-    return with_line_feeds(data.decode()) if data.isascii() and 0 not in data else decode(data)
+    return (
+        with_line_feeds(data.decode())
+        if data.isascii() and 0 not in data
+        else decode(data, named and named(data))
+    )
 
 
 def _matches(

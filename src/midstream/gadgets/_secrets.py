@@ -31,9 +31,9 @@ _NAMES = "|".join(
         r"\.(vault[_-]?(token|pass\w*)(\.txt)?|yarnrc\.yml|sentryclirc|ftpconfig|remote-sync\.json|claude\.json)",
         r"pgpass\.conf|htpasswd|rclone\.conf|(.*\.)?kubeconfig(\.ya?ml)?|wp-config\.php|sftp(-config)?\.json",
         r"local\.settings\.json|(key|keystore|signing)\.properties|logins\.json|key[34]\.db|login data",
-        r"auth\.(json|toml)|\.?token\.(json|pickle|txt)|kaggle\.json|credentials\.tfrc\.json|.*_accesskeys\.csv",
-        rf"\.?(credentials|secrets?)|(.*[._-])?(credentials?|creds|secrets?|passwords?|api[_-]?keys?)(\.\w+)?{_DATA}",
-        r"(client_secret|.*service[_-]?account|.*-adminsdk-).*\.json",
+        r"\.?token\.(json|pickle|txt)|kaggle\.json|credentials\.tfrc\.json|.*_accesskeys\.csv",
+        rf"\.?(credentials|secrets?)|(.*[._-])?(credentials?|creds|secrets?|passwords|api[_-]?keys?)(\.\w+)?{_DATA}",
+        r"(client_secret|.*service[_-]?account|.*-adminsdk-).*\.json|(\w+_)?password\.txt",
         # Infrastructure, and shells' histories.
         r".*\.(tfvars(\.json)?|tfstate(\..*)?)|\.\w+_history|fish_history",
     ]
@@ -50,7 +50,8 @@ _PLACES = (
     ".config/gcloud .config/gh/hosts.yml .config/hub .config/glab-cli .config/git/credentials .config/op "
     ".config/github-copilot .config/doctl .config/rclone .config/sops .config/containers/auth.json "
     ".config/pypoetry/auth.toml .local/share/keyrings .local/share/opencode/auth.json .mozilla "
-    ".config/google-chrome .config/chromium Library/Keychains"
+    ".config/google-chrome .config/chromium Library/Keychains .config/midstream/config.toml "
+    ".local/share/midstream"
 )
 _PLACE = re.compile(
     rf"/({'|'.join(map(re.escape, _PLACES.lower().split()))})(/|$)|^/etc/g?shadow|^/proc/.*/environ$"
@@ -72,7 +73,7 @@ _SECRET_VALUE = re.compile(
     r"|\b(gh[pousr]_|github_pat_|glpat-|xox[abprs]-|[sr]k_live_|sk-|hf_|AIza|AKIA|eyJ)[\w-]{16}"
 )
 _ASSIGNMENT = re.compile(
-    r"""([\w-]{1,100})["']?(?:\s*[=:]\s*|\s+)(?:"([^"]*)"|'([^']*)'|(\S+)(?=\s+#|\s*$))"""
+    r"""([\w-]{1,100})["']?(?:\s*[=:]\s*|\s+)(?:"([^"]*)"|'([^']*)'|(\S{1,4096}+)(?=\s+#|\s*$))"""
 )
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])[\w+/=-]{24,}")
 _SHORTEST_VALUE = 8
@@ -92,6 +93,8 @@ def is_secret_file(path: str, root: str) -> bool:
         return True
     if holds_logins and _PLACE.search(f"{folder}/{name}"):
         return True
+    if name in ("auth.json", "auth.toml"):  # Deeper down, most of these are translations.
+        return folder == root.replace(os.sep, "/").lower() or "/." in folder
     if name == "config" and folder.endswith("/.git"):
         return bool(_GIT_LOGIN.search(_head(path)))
     return ("." not in name or name.endswith((".json", ".txt"))) and bool(
@@ -118,10 +121,9 @@ def home_credentials() -> list[Path]:
     """The files and folders of logins that the home folder has."""
     home = Path(os.path.expanduser("~"))  # noqa: PTH111
     places = [home / place for place in _PLACES.split()]
-    if settings := os.environ.get("XDG_CONFIG_HOME"):
-        places += [
-            Path(settings, p.removeprefix(".config/")) for p in _PLACES.split() if p.startswith(".config/")
-        ]
+    for variable, usual in (("XDG_CONFIG_HOME", ".config/"), ("XDG_DATA_HOME", ".local/share/")):
+        if folder := os.environ.get(variable):
+            places += [Path(folder, p.removeprefix(usual)) for p in _PLACES.split() if p.startswith(usual)]
     places += [
         Path(os.environ[name])
         for name in ("KUBECONFIG", "GOOGLE_APPLICATION_CREDENTIALS")

@@ -54,7 +54,7 @@ def has_seen(host: Host, change: Change) -> bool:
         if last is None:
             return True
         reached = max(reached, last)
-    if change.old is None:
+    if change.old is None or "\ufffd" in change.old:
         return False
     quoted = _after_name(with_line_feeds(change.old))
     return any(quoted in message.text for message in host.messages if message.role == "user")

@@ -1,4 +1,4 @@
-"""Read text files, whatever their encoding."""
+"""Read text files: in the Unicode encoding that they have, or in another that is named."""
 
 import codecs
 import io
@@ -18,15 +18,23 @@ MAX_FILE_BYTES = 20_000_000
 MAX_PAGE_CHARACTERS = 100_000
 # The strictest provider takes 5 MB once it is in base64, and a picture that it refuses ends the run.
 _MAX_IMAGE_BYTES = 3_750_000
-# Keep this list short: more candidates mean more wrong guesses.
+# With code pages among these, one stray byte would make chardet take a UTF-8 file for one of them.
 _ENCODINGS = (
-    "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252 iso8859-1 "
-    "cp1250 cp1251 cp1253 cp1254 cp1255 cp1256 cp1257 cp874 iso8859-2 iso8859-5 koi8-r cp866 "
-    "cp932 euc_jis_2004 gb18030 big5hkscs cp949"
+    "ascii",
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "utf-32-le",
+    "utf-32-be",
 )
+_SAMPLE_BYTES = 8_000
 # Logs, manual pages and DOS files hold these, but chardet takes them for binary data, or at least not UTF-8.
 _TEXT_CONTROLS = bytes.maketrans(b"\a\b\v\f\x1a\x1b", b" " * 6)
 PAGE_FOOTER = re.compile(r"(?m)^\[Lines? \d.* Read on with start_line=\d+\.\](\n\[Encoding: .*)?\n?\Z")
+ENCODING_NOTE = re.compile(r"\n\[Encoding: [^\n]*\]\n?\Z")
 
 
 class NotText(OSError):
@@ -64,9 +72,9 @@ def read_bytes(path: Path) -> bytes:
     return data
 
 
-def decode(data: bytes) -> str:
+def decode(data: bytes, codec: str | None = None) -> str:
     """The text as a model is shown it: with plain line endings, and no byte order mark. Raises `NotText`."""
-    return with_line_feeds(data.decode(codec_of(data), "replace")).removeprefix("\ufeff")
+    return with_line_feeds(data.decode(codec or codec_of(data), "replace")).removeprefix("\ufeff")
 
 
 def codec_of(data: bytes) -> str:
@@ -74,9 +82,9 @@ def codec_of(data: bytes) -> str:
     import chardet
 
     found = chardet.detect(
-        data.translate(_TEXT_CONTROLS),
-        max_bytes=MAX_FILE_BYTES,
-        include_encodings=_ENCODINGS.split(),
+        data[:_SAMPLE_BYTES].translate(_TEXT_CONTROLS),
+        include_encodings=_ENCODINGS,
+        no_match_encoding="utf-8",
         compat_names=False,
     )
     if found["encoding"] is None:
@@ -106,9 +114,22 @@ def encoding_note(codec: str) -> str:
     return "" if codec.startswith("utf") else f"\n[Encoding: {codec}]"
 
 
+def undecodable(data: bytes, codec: str) -> str:
+    """Words for a model about bytes that are not of this codec, if there are any."""
+    try:
+        codecs.getincrementaldecoder(codec)().decode(data, final=len(data) <= MAX_FILE_BYTES)
+    except UnicodeDecodeError as error:
+        sample = error.object[error.start : error.start + 12]
+        return (
+            f"it has bytes that are not {codec}, as at {sample!r}. Read it with its encoding, such as "
+            f"cp1252, cp1251 or cp932, or with encoding={codec} if those are only stray bytes"
+        )
+    return ""
+
+
 def unicode_codec_of(data: bytes) -> str | None:
-    with suppress(OSError):
-        return codec if (codec := codec_of(data)).startswith("utf") else None
+    with suppress(NotText):
+        return None if undecodable(data, codec := codec_of(data)) else codec
     return None
 
 

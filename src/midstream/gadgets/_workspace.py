@@ -5,6 +5,7 @@ import io
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -23,7 +24,8 @@ from midstream.gadgets._command_gadgets import CommandGadgets
 from midstream.gadgets._paths import explained, resolve, spelled
 
 _MOST_PREVIEWS = 1_000
-_FOOTER_CHARACTERS = 200
+_FOOTER_CHARACTERS = 400
+_COMMAND_CHARACTERS = 30_000  # What a model is sent of a command's output. `ReadResult` has the rest.
 _PLANS: dict[str, Callable[..., _changes.Change]] = {
     "WriteFile": _changes.plan_write,
     "EditFile": _changes.plan_edit,
@@ -120,6 +122,8 @@ class Workspace(CommandGadgets):
         self.RunCommand = self.run_command = run
         self.ReadCommand = self.read_command = gadget(self._read_command, name="ReadCommand", read_only=True)
         self.StopCommand = self.stop_command = gadget(self._stop_command, name="StopCommand", exclusive=True)
+        for each in (self.RunCommand, self.ReadCommand, self.StopCommand):
+            each._result_limit = _COMMAND_CHARACTERS
 
     @property
     def sandbox(self) -> bool:
@@ -223,7 +227,7 @@ class Workspace(CommandGadgets):
             or any(map(path.is_relative_to, _bubblewrap.protected(root)))
         ):
             raise GadgetError(f"Cannot change {name!r}: the sandbox keeps it read-only.")
-        return _PLANS[writer](path, self._codec_of, **keywords)
+        return _PLANS[writer](path, self._named_codec, **keywords)
 
     async def _change(self, writer: str, context: GadgetContext | None, **keywords: Any) -> str:
         host, name = context._host if context else None, keywords["file_path"]
@@ -260,14 +264,14 @@ class Workspace(CommandGadgets):
     async def _write(self, change: _changes.Change) -> None:
         await _atomic.write(change.path, change.data, change.previous)
 
-    def _codec_of(self, path: Path, data: bytes) -> str:
+    def _named_codec(self, path: Path, data: bytes) -> str | None:
         """The encoding named at the last read, unless the file has since been turned into Unicode."""
         named, overruled = self._encodings.get(path, ("", None))
-        return named if named and _text.unicode_codec_of(data) in (None, overruled) else _text.codec_of(data)
+        return named if named and _text.unicode_codec_of(data) in (None, overruled) else None
 
     def _room(self, host: Host | None) -> int:
         """The size of a page. It must reach the model uncut, or the file would never count as seen."""
-        limit: int | None = getattr(host, "result_limit", None)
+        limit = host.result_limit if host else None
         return min(self.page_size, max(limit - _FOOTER_CHARACTERS, 1)) if limit else self.page_size
 
     def _list_directory(
@@ -310,7 +314,10 @@ class Workspace(CommandGadgets):
         room = None if host and host.in_script else self.page_size
         with explained("search", path):
             top = self._readable(path, host, shows_content=bool(pattern))
-            return _search.search(access.root, top, pattern, glob, room=room, withholds=access.file_test())
+            named = {str(file): partial(self._named_codec, file) for file in list(self._encodings)}
+            return _search.search(
+                access.root, top, pattern, glob, room=room, withholds=access.file_test(), named=named
+            )
 
     def _read_file(
         self,
@@ -341,11 +348,16 @@ class Workspace(CommandGadgets):
                 self._encodings[path] = _text.named_codec(encoding, data), _text.unicode_codec_of(data)
             else:
                 self._encodings.pop(path, None)
-            codec, is_huge = self._codec_of(path, data), len(data) > _text.MAX_FILE_BYTES
+            codec = self._named_codec(path, data) or _text.codec_of(data)
+            is_huge = len(data) > _text.MAX_FILE_BYTES
             room = _text.MAX_FILE_BYTES if whole else self._room(host)
             page = _text.read_page(file if is_huge else io.BytesIO(data), codec, start_line, end_line, room)
             if whole and page.is_cut:
                 raise OSError(f"it is over {room} characters. Read it in parts, with start_line and end_line")
+            if problem := not encoding and "\ufffd" in page.text and _text.undecodable(data, codec):
+                if whole:
+                    raise OSError(problem)
+                return f"{page.text}\n[Encoding: {problem}.]"
         if not is_huge:
             _seen.note_read(host, data, start_line, page.last)
         return page.text if whole else page.text + _text.encoding_note(codec)

@@ -78,12 +78,7 @@ def fitted(texts: Sequence[str], room: int) -> list[str]:
 
 
 def head_and_tail(result: GadgetResult, limit: int) -> GadgetResult:
-    """The result in `limit` characters, with all of it kept for `ReadResult`.
-
-    A built-in can ask for a lower limit with `show` in its memo.
-    """
-    if result.memo:
-        limit = min(limit, result.memo.get("show", limit))
+    """The result in `limit` characters, with all of it kept for `ReadResult`."""
     if len(result.text) <= limit:
         return result
     whole = excerpt(whole_text(result), MAX_KEPT_CHARACTERS)
