@@ -4,7 +4,7 @@ import pytest
 import skills_ref
 
 from midstream import Agent, UsageError
-from midstream.gadgets._skills import Skills
+from midstream.gadgets import Skills
 from midstream.testing import ScriptedModel
 
 PLAIN = "---\nname: pdf\ndescription: Fills in forms, café style.\n---\n\n# Steps\n\nOne.\n---\nTwo.\n"
