@@ -8,13 +8,15 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 from midstream._core.encoding import SPARSE, Serializable
 from midstream._core.errors import MidstreamError
+from midstream._core.frozen import quick
 from midstream._core.history import Wait
 from midstream._core.messages import Citation, GadgetCall, GadgetResult, Message, copied
 from midstream._core.model import HostedCall
 from midstream._core.results import RunResult, Step
 
 
-@dataclass(frozen=True, slots=True, init=False)
+@quick
+@dataclass(frozen=True, slots=True)
 class TextEvent(Serializable):
     """A piece of the model's prose. `step` is the number of the step that it belongs to."""
 
@@ -22,17 +24,9 @@ class TextEvent(Serializable):
     content: str
     step: int = field(default=1, compare=False)
 
-    def __init__(self, content: str, step: int = 1) -> None:
-        # There is one for each chunk, and a frozen class's own way to set its fields takes twice as long.
-        _set_content(self, content)
-        _set_step(self, step)
-
     @property
     def text(self) -> str:
         return self.content
-
-
-_set_content, _set_step = (vars(TextEvent)[name].__set__ for name in ("content", "step"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +41,7 @@ class ThinkingEvent(Serializable):
         return self.content
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class GadgetArgumentsEvent(Serializable):
     """A piece of a call that is being written, for display. A call that is cut off gets no further."""
@@ -57,6 +52,7 @@ class GadgetArgumentsEvent(Serializable):
     delta: str
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class GadgetCallEvent(Serializable):
     """A call is complete. Exactly one result follows, unless the run pauses first."""
@@ -77,6 +73,7 @@ class GadgetProgressEvent(Serializable):
     data: Any = field(default=None, metadata=SPARSE)
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class GadgetResultEvent(Serializable):
     """A call has its outcome."""
@@ -196,6 +193,7 @@ class CompactionEvent(Serializable):
     tokens_after: int
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class StepFinishEvent(Serializable):
     """A reply has ended, and none of its calls is running."""

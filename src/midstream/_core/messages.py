@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from midstream._core.encoding import SPARSE, STORED, TRANSIENT, ByType, Serializable, well_formed
 from midstream._core.errors import UsageError
+from midstream._core.frozen import quick
 from midstream._core.media import Document, Image, Media
 
 T = TypeVar("T")
@@ -17,6 +18,7 @@ Role: TypeAlias = Literal["system", "user", "assistant", "gadget"]
 Status: TypeAlias = Literal["ok", "error", "skipped", "denied", "interrupted"]
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Text:
     type: ClassVar[Literal["text"]] = "text"
@@ -45,6 +47,7 @@ class ProviderData:
     data: dict[str, Any]
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class GadgetCall:
     """A complete call, as the model wrote it. `invocation_id` is unique in its conversation."""
@@ -74,6 +77,7 @@ class GadgetCall:
         )
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class GadgetResult:
     """A call's one outcome. It has a `result` if its `status` is `ok`, and an `error` otherwise.
@@ -119,6 +123,7 @@ Part: TypeAlias = Text | Image | Document | Citation | ProviderData | GadgetCall
 Prompt: TypeAlias = str | Sequence[str | Image | Document]
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Message:
     """One turn. An `assistant` message that makes calls is followed by one `gadget` message of results.
@@ -165,7 +170,11 @@ _rest_of_result = attrgetter(*(field.name for field in fields(GadgetResult)[3:])
 
 def _copy_of(data: Any) -> Any:
     if isinstance(data, dict):
-        return {key: _copy_of(value) for key, value in data.items()}
+        copy = data.copy()
+        for key, value in data.items():
+            if type(value) is not str:
+                copy[key] = _copy_of(value)
+        return copy
     return [_copy_of(item) for item in data] if isinstance(data, list) else data
 
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, Protocol, TypeAlias
 
 from midstream._core.encoding import Serializable
 from midstream._core.errors import UsageError
+from midstream._core.frozen import quick
 from midstream._core.messages import Citation, Message, ProviderData
 from midstream._core.usage import Bill, Usage
 
@@ -63,6 +64,7 @@ class ModelInfo:
     like: str | None = None
 
 
+@quick
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """One request for a reply. A setting that is None is not sent.
@@ -107,6 +109,7 @@ class ThinkingDelta:
     text: str
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class CallDelta:
     """A piece of a native call. Pieces with one `index` are one call, and the first has its name and id.
@@ -130,6 +133,7 @@ class HostedCall(Serializable):
     input: dict[str, Any]
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Stop:
     """The reply has ended. `continue` asks for the reply to be sent back, so that the model goes on.

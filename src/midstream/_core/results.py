@@ -10,6 +10,7 @@ from typing_extensions import TypeVar
 
 from midstream._core.encoding import Serializable
 from midstream._core.errors import IncompleteRun
+from midstream._core.frozen import quick
 from midstream._core.history import History
 from midstream._core.messages import Citation, GadgetCall, GadgetResult, Message, copied
 from midstream._core.usage import Usage
@@ -35,6 +36,7 @@ _WHY_INCOMPLETE: dict[StopReason, str] = {
 }
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Step(Serializable):
     """One model reply and the calls that it made. The first has the `number` 1."""

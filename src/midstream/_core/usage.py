@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from midstream._core.errors import UsageError
+from midstream._core.frozen import quick
 
 
+@quick
 @dataclass(frozen=True, slots=True)
 class Usage:
     """Token counts with one meaning on every provider.

@@ -96,7 +96,8 @@ class ActiveAgent:
                 ledger.require_price(model.info, prices)
         if plan.output and not plan.keep_elements:
             plan.output.require_forgettable(has_check=bool(self._checks))
-        self._offer: Offer | None = None
+        self._offer: Offer | None = None  # of the last step, which the next usually shares
+        self._prompt: str | None = None
         self._open_window()
 
     async def configure(self, *, allow_calls: bool = True) -> StepConfig:
@@ -107,17 +108,19 @@ class ActiveAgent:
         if callable(prompt):
             prompt = await awaited(given_deps(prompt, self._plan.deps)())
             check_kind("What system_prompt returns", prompt, str | None, "a string")
-        stored = [message.text for message in self._conversation.system]
-        system = "\n\n".join(
-            filter(None, [prompt, *stored, *offer.instructions, output.instruction if output else None])
-        )
-        self.window.fixed = len(system) + offer.characters
+        if offer is not self._offer or prompt != self._prompt:
+            self._offer, self._prompt = offer, prompt
+            stored = [message.text for message in self._conversation.system]
+            texts = [prompt, *stored, *offer.instructions, output.instruction if output else None]
+            self._system = well_formed("\n\n".join(filter(None, texts)))
+            self._handoffs = tuple(name for name, g in offer.gadgets.items() if isinstance(g, Handoff))
+        self.window.fixed = len(self._system) + offer.characters
         info = choice.model.info
         protocol = info.protocol if profile.protocol == "auto" else profile.protocol
         request = Request(
             model=info,
             messages=messages,
-            system=well_formed(system),
+            system=self._system,
             gadgets=offer.specs,
             web_search=offer.web_search,
             markers=profile.markers if protocol == "blocks" else None,
@@ -136,9 +139,6 @@ class ActiveAgent:
             self.window.result_limit,
             request.messages,
         )
-        if offer is not self._offer:
-            self._offer = offer
-            self._handoffs = tuple(name for name, g in offer.gadgets.items() if isinstance(g, Handoff))
         return StepConfig(
             profile,
             choice.model,

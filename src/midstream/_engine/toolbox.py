@@ -73,7 +73,9 @@ class Toolbox:
     async def offer(self, messages: Sequence[Message], deps: Any) -> Offer:
         if self._listed:
             await self._refresh()
-        disabled = frozenset([g.name for g in self._conditional if not await _is_enabled(g, deps)])
+        disabled: frozenset[str] = frozenset()
+        if self._conditional:
+            disabled = frozenset([g.name for g in self._conditional if not await _is_enabled(g, deps)])
         loaded = loaded_by(messages)
         late: _Late = ()
         if self._deferred or READ_RESULT in loaded:

@@ -205,6 +205,8 @@ class Gadget(Generic[P, R]):
 
     def _respell(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
         """What the model wrote, under the parameters' own names."""
+        if not self._real_names and parameters.keys() <= self._shown_schema["properties"].keys():
+            return dict(parameters)
         names = (self._spelling(str(name)) for name in parameters)
         real = (self._real_names.get(name, name) for name in names)
         respelled = dict(zip(real, parameters.values(), strict=True))
@@ -212,6 +214,8 @@ class Gadget(Generic[P, R]):
 
     async def _validated(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
         """`_validate`, for callers on the event loop."""
+        if isinstance(self._validator, TypeValidator):  # only a JSON Schema's patterns can be slow
+            return self._validate(parameters)
         return await unblocking(self._validate, parameters)
 
     def _validate(self, parameters: Mapping[str, Any]) -> dict[str, Any]:

@@ -67,25 +67,16 @@ async def execute(gadget: Gadget[..., Any], keywords: dict[str, Any], host: Host
     if gadget._context_parameter:
         keywords = {**keywords, gadget._context_parameter: GadgetContext(host)}
 
-    def run_sync_body() -> Any:
-        # A lazy result, such as a generator, does its work only as it is written out.
-        value = gadget.execute(**keywords)
-        return value if inspect.isawaitable(value) else render(value)
-
     unexpected = False
     started = time.perf_counter()
     status: Status = "error"
     attachments: tuple[Media, ...] = ()
     try:
-        async with asyncio.timeout(gadget.timeout) as host.deadline:
-            if inspect.iscoroutinefunction(gadget.execute):
-                value = gadget.execute(**keywords)
-            else:
-                host.thread = Future()
-                value = await in_thread(run_sync_body, host.thread)
-                host.thread = None
-            value = await awaited(value)
-            rendered = value if isinstance(value, Rendered) else render(value)
+        if gadget.timeout is None:
+            rendered = await _rendered(gadget, keywords, host)
+        else:
+            async with asyncio.timeout(gadget.timeout) as host.deadline:
+                rendered = await _rendered(gadget, keywords, host)
         text, attachments, host.gave_json = rendered
         status = "ok"
     except asyncio.CancelledError as error:
@@ -105,6 +96,21 @@ async def execute(gadget: Gadget[..., Any], keywords: dict[str, Any], host: Host
     if attachments or unexpected or memo:
         return replace(result, attachments=attachments, unexpected=unexpected, memo=memo)
     return result
+
+
+async def _rendered(gadget: Gadget[..., Any], keywords: dict[str, Any], host: Host) -> Rendered:
+    if inspect.iscoroutinefunction(gadget.execute):
+        return render(await gadget.execute(**keywords))
+
+    def run_sync_body() -> Any:
+        # A lazy result, such as a generator, does its work only as it is written out.
+        value = gadget.execute(**keywords)
+        return value if inspect.isawaitable(value) else render(value)
+
+    host.thread = Future()
+    value = await in_thread(run_sync_body, host.thread)
+    host.thread = None
+    return value if isinstance(value, Rendered) else render(await value)
 
 
 def error_text(error: BaseException) -> str:

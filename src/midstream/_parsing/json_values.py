@@ -9,6 +9,8 @@ from pydantic_core import from_json
 from midstream._core.limits import MAX_NESTING
 
 _STRUCTURE = re.compile(r'[{}\[\]"]')
+_EXPONENT = re.compile(r"\d[eE]")
+_FLAT_OBJECT = re.compile(r'\{(?:[^{}\[\]"]++|"(?:[^"\\]++|\\.)*+")*+\}', re.DOTALL)
 _STRING_BODY = re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)
 
 
@@ -24,6 +26,9 @@ class JsonEnd:
     def feed(self, text: str, position: int = 0) -> int | None:
         """The index in `text` just past the closing bracket, or None while the value is still open."""
         length = len(text)
+        if not self.deepest and not self._in_string and (flat := _FLAT_OBJECT.match(text, position)):
+            self.deepest = 1  # most calls' arguments, where they come in one piece
+            return flat.end()
         if self._escaped and position < length:
             self._escaped = False
             position += 1
@@ -57,6 +62,8 @@ class JsonEnd:
 def parse_json(text: str) -> Any:
     """The value in `text`. A ValueError if it is not JSON, or could not be written as JSON again."""
     value = from_json(text, allow_inf_nan=False)
+    if len(text) <= 2 * MAX_NESTING and not _EXPONENT.search(text):  # it can be neither too deep nor infinite
+        return value
     level = [value]
     for _ in range(MAX_NESTING + 1):
         inner: list[Any] = []

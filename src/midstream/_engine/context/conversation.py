@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
-from midstream._core.messages import Message, Status, note
+from midstream._core.messages import GadgetResult, Message, Status, note
 from midstream._engine.context.excerpts import size_of
 
 # What a block's header can carry. The ids of a sub-agent or a script are told from ours by a "/".
@@ -76,8 +76,9 @@ class Conversation:
         for message in messages:
             self.characters += size_of(message)
             if message.role == "gadget":
-                for result in message.results:
-                    self.statuses[result.invocation_id] = result.status
+                for result in message.parts:
+                    if isinstance(result, GadgetResult):
+                        self.statuses[result.invocation_id] = result.status
 
     def as_pieces(self, shorter: Sequence[Message]) -> list[tuple[int, int] | Message]:
         """`shorter`, with a slice in place of each stretch of messages that this conversation has."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,7 +23,6 @@ from midstream._engine.state.answers import Answer
 from midstream._engine.state.histories import load
 from midstream._engine.state.records import CallRecord, OpenStep, ScriptRecord
 from midstream._engine.state.spending import Spending
-from midstream._models.prices import Charge
 
 
 @dataclass(slots=True)
@@ -97,55 +96,8 @@ class State:
                 yield from child.records(f"{id}/")
 
     def apply(self, entry: e.Entry) -> Sequence[Event]:
-        step = self.step
-        match entry:
-            case e.Wrote():
-                return self._wrote(entry)
-            case e.Started() | e.Held() | e.Refused() | e.Postponed() if step:
-                step.record(entry.id).apply(entry)
-            case e.Finished() if step:
-                return self._finished(step.calls[entry.result.invocation_id], entry)
-            case e.Began():
-                self.step = step = step or OpenStep(self.key)
-                step.handoffs, step.is_live = entry.handoffs, True
-            case e.Replied() if step:
-                step.ending = entry.ending
-                if entry.charge:
-                    step.usage = entry.charge.usage or step.usage
-                    self._charge(entry.charge)
-            case e.StepEnded() if step:
-                return self._step_ended(step, entry)
-            case e.Opened():
-                return self._opened(entry)
-            case e.Ended():
-                return self._ended(entry)
-            case e.Loaded():
-                load(self, entry)
-            case e.Withdrawn() if step:
-                step.is_withdrawn = True
-            case e.Grew() if step:
-                self._grew(step, entry)
-            case e.Queued():
-                self.queued.append(entry.message)
-            case e.Delivered():
-                return self._deliver()
-            case e.Noted():
-                self._add([entry.note])
-            case e.Rerouted():
-                self.handoffs = entry.handoffs
-            case e.Compacted():
-                self.conversation.compact(entry.pieces, on_trial=entry.on_trial)
-                return (entry.event,)
-            case e.Charged():
-                self._charge(entry.charge)
-            case e.Concluded():
-                text, self.closing_words = self.closing_words or "", None
-                self._add([Message("assistant", (Text(text),))] if text.strip() else [])
-                self.work.text = text
-                self._judged(entry.judgement)
-            case _:
-                raise KeyError(f"{type(entry).__name__} with no open step")
-        return ()
+        """Raises KeyError for an entry that does not fit, as in a damaged log."""
+        return _HANDLERS[type(entry)](self, entry) or ()
 
     def copy(self, parent: State | None = None) -> State:
         """A state to which a stop's entries can be applied, with no effect on this one."""
@@ -168,6 +120,11 @@ class State:
             )
             other.step = replace(step, parts=[*step.parts], calls=calls, unwritten=unwritten, labels={})
         return other
+
+    def _open_step(self) -> OpenStep:
+        if self.step is None:
+            raise KeyError("No step is open.")
+        return self.step
 
     def _opened(self, entry: e.Opened) -> Sequence[Event]:
         step, has_ended = self.step, self.stop_reason is not None
@@ -206,10 +163,44 @@ class State:
                 self.answered.pop(id, None)
         return ()
 
+    def _noted(self, entry: e.Noted) -> None:
+        self._add([entry.note])
+
+    def _queued(self, entry: e.Queued) -> None:
+        self.queued.append(entry.message)
+
+    def _rerouted(self, entry: e.Rerouted) -> None:
+        self.handoffs = entry.handoffs
+
+    def _compacted(self, entry: e.Compacted) -> Sequence[Event]:
+        self.conversation.compact(entry.pieces, on_trial=entry.on_trial)
+        return (entry.event,)
+
+    def _began(self, entry: e.Began) -> None:
+        self.step = self.step or OpenStep(self.key)
+        self.step.handoffs, self.step.is_live = entry.handoffs, True
+
+    def _replied(self, entry: e.Replied) -> None:
+        step = self._open_step()
+        step.ending = entry.ending
+        if entry.charge:
+            step.usage = entry.charge.usage or step.usage
+            self._charged(entry)
+
+    def _withdrawn(self, entry: e.Withdrawn) -> None:
+        self._open_step().is_withdrawn = True
+
+    def _call_changed(self, entry: e.CallEntry) -> None:
+        self._open_step().record(entry.id).apply(entry)
+
+    def _concluded(self, entry: e.Concluded) -> None:
+        text, self.closing_words = self.closing_words or "", None
+        self._add([Message("assistant", (Text(text),))] if text.strip() else [])
+        self.work.text = text
+        self._judged(entry.judgement)
+
     def _wrote(self, entry: e.Wrote) -> Sequence[Event]:
-        step, call = self.step, entry.parts[-1]
-        if step is None:
-            raise KeyError("Wrote with no open step")
+        step, call = self._open_step(), entry.parts[-1]
         step.parts += entry.parts
         if not isinstance(call, GadgetCall):
             return ()
@@ -223,7 +214,8 @@ class State:
         self.conversation.ids.take(id)
         return (GadgetCallEvent(copied(call)),)
 
-    def _grew(self, step: OpenStep, entry: e.Grew) -> None:
+    def _grew(self, entry: e.Grew) -> None:
+        step = self._open_step()
         if entry.beginning:
             name, clock, seed = entry.beginning
             if entry.id not in step.calls:
@@ -234,7 +226,8 @@ class State:
             script.line = max(script.line, entry.line)
             script.code += [entry.code] if entry.code else []
 
-    def _finished(self, record: CallRecord, entry: e.Finished) -> Sequence[Event]:
+    def _finished(self, entry: e.Finished) -> Sequence[Event]:
+        record = self._open_step().calls[entry.result.invocation_id]
         result = record.result = entry.result
         record.is_json, record.closing_words = entry.is_json, entry.closing_words
         for child in record.children.values():
@@ -252,7 +245,8 @@ class State:
             self.closing_words = entry.closing_words
         return (GadgetResultEvent(copied(result, f"{self.name}/")),)
 
-    def _step_ended(self, step: OpenStep, entry: e.StepEnded) -> Sequence[Event]:
+    def _step_ended(self, entry: e.StepEnded) -> Sequence[Event]:
+        step = self._open_step()
         totals, work, conversation, is_new = self.totals, self.work, self.conversation, step.reported is None
         if entry.fell_back:
             self.models_failed += 1
@@ -272,10 +266,8 @@ class State:
         work.messages += messages if is_new else [Message("gadget", report.results)] * bool(report.results)
         work.text = entry.broken_text or report.text
         succeeded = [r for r in step.calls.values() if r.result and r.result.status == "ok"]
-        if self.closing_words is None:
-            self.closing_words = next(
-                (r.closing_words for r in succeeded if r.closing_words is not None), None
-            )
+        for record in succeeded:
+            self.closing_words = record.closing_words if self.closing_words is None else self.closing_words
         events: list[Event] = [StepFinishEvent(report._copied())]
         if is_paused:
             step.is_live = False
@@ -284,12 +276,14 @@ class State:
 
         self.step, self.continues_reply = None, step.ending == "continue"
         conversation.extend(messages)
-        self._judged(entry.judgement or e.Judgement())
+        self._judged(entry.judgement or _NO_JUDGEMENT)
         if step.ending == "length" or step.ending == "refusal":
             self.ending = step.ending
-        for name in [r.call.gadget_name for r in succeeded if r.call.gadget_name in step.handoffs][:1]:
-            self.handoffs, self.models_failed = (*self.handoffs, name), 0
-            events.append(HandoffEvent(name))
+        for record in succeeded:
+            if (name := record.call.gadget_name) in step.handoffs:
+                self.handoffs, self.models_failed = (*self.handoffs, name), 0
+                events.append(HandoffEvent(name))
+                break
         if step.was_resumed and self.queued:  # the user has said more since a gadget called `finish`
             self.closing_words = None
             events += self._deliver()
@@ -305,7 +299,7 @@ class State:
         if judgement.note:
             self._add([judgement.note])
 
-    def _deliver(self) -> Sequence[Event]:
+    def _deliver(self, entry: e.Delivered | None = None) -> Sequence[Event]:
         queued, self.queued = self.queued, []
         if queued:
             self.totals.repairs *= self.ending != "done"  # a new question gets its own repairs
@@ -318,8 +312,34 @@ class State:
         self.conversation.extend(messages)
         self.work.messages += messages
 
-    def _charge(self, charge: Charge) -> None:
+    def _charged(self, entry: e.Charged | e.Replied) -> None:
         state: State | None = self
-        while state:
-            state.totals.spending.add(charge)
+        while state and entry.charge:
+            state.totals.spending.add(entry.charge)
             state = state.parent
+
+
+_NO_JUDGEMENT = e.Judgement()
+_HANDLERS: dict[type, Callable[[State, Any], Sequence[Event] | None]] = {
+    e.Loaded: load,
+    e.Opened: State._opened,
+    e.Queued: State._queued,
+    e.Delivered: State._deliver,
+    e.Noted: State._noted,
+    e.Rerouted: State._rerouted,
+    e.Compacted: State._compacted,
+    e.Charged: State._charged,
+    e.Began: State._began,
+    e.Wrote: State._wrote,
+    e.Replied: State._replied,
+    e.Withdrawn: State._withdrawn,
+    e.Grew: State._grew,
+    e.Refused: State._call_changed,
+    e.Held: State._call_changed,
+    e.Started: State._call_changed,
+    e.Postponed: State._call_changed,
+    e.Finished: State._finished,
+    e.StepEnded: State._step_ended,
+    e.Concluded: State._concluded,
+    e.Ended: State._ended,
+}
