@@ -30,6 +30,8 @@ class Hook:
     calls of sub-agents.
     """
 
+    _judges_scripts = True  # False for our own hooks that look only at the calls which a script makes
+
     def on_event(self, event: Event) -> None:
         """See every event as it happens, whether or not anyone reads the run. It must not block."""
 
@@ -92,13 +94,7 @@ class Hooks:
 
     def __init__(self, hooks: Sequence[Hook], deps: Any, guards: Sequence[tuple[Hook, str]] = ()) -> None:
         def overridden(name: str, among: Sequence[tuple[Hook, str]]) -> list[tuple[Any, str]]:
-            methods, unchanged = (
-                [(getattr(hook, name), prefix) for hook, prefix in among],
-                getattr(Hook, name),
-            )
-            return [
-                (with_deps(m, deps), p) for m, p in methods if getattr(m, "__func__", None) is not unchanged
-            ]
+            return [(with_deps(getattr(h, name), deps), prefix) for h, prefix in among if _overrides(h, name)]
 
         own = [(hook, "") for hook in hooks]
         self.guards = [*own, *(guard for guard in guards if not any(guard[0] is hook for hook in hooks))]
@@ -111,6 +107,11 @@ class Hooks:
     @property
     def sees_calls_first(self) -> bool:
         return bool(self._before_call)
+
+    @property
+    def judges_scripts(self) -> bool:
+        """Whether a `before_call` hook must see the whole of a script before any of it runs."""
+        return any(h._judges_scripts and _overrides(h, "before_call") for h, _ in self.guards)
 
     async def before_request(self, request: Request) -> Request:
         for method in self._before_request:
@@ -153,6 +154,10 @@ class Hooks:
         async with AsyncExitStack() as stack:
             reports = [await stack.enter_async_context(method(work)) for method in self._around]
             yield lambda outcome: [report(outcome) for report in reports if callable(report)]
+
+
+def _overrides(hook: Hook, name: str) -> bool:
+    return getattr(getattr(hook, name), "__func__", None) is not getattr(Hook, name)
 
 
 def _name(method: Any) -> str:

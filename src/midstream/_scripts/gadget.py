@@ -73,8 +73,7 @@ class _Scripts:
         self._places: dict[str, int] = {}
         self._sources: dict[str, tuple[CodeReader, Source]] = {}
         self._early: dict[str, Script] = {}  # those that run while they are written
-        # A `before_call` hook must see the whole script before any of it runs.
-        if config.rules.eager and config.request.allow_calls and not config.rules.hooks.sees_calls_first:
+        if config.rules.eager and config.request.allow_calls and not config.rules.hooks.judges_scripts:
             reply.on_call_text = self._read
 
     def submit(self, job: Job, verdict: GadgetResult | None) -> None:

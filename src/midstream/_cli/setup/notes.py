@@ -20,6 +20,8 @@ _DEPENDENCIES = {".git", ".venv", "node_modules", "site-packages", "third_party"
 class Notes(Hook):
     """`prompt` is for the system prompt. As a hook, it adds the subfolders' notes to that."""
 
+    _judges_scripts = False
+
     def __init__(self, project: Project, problems: list[str]) -> None:
         self._project, self._problems = project, problems
         self.names: list[str] = []

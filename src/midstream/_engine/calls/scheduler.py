@@ -236,7 +236,7 @@ class Scheduler:
             await asyncio.sleep(0)  # a cancel that is on its way lands here, and not in a hook
             raise asyncio.CancelledError
         # A call that began while it was written may have closed since it was validated.
-        changes = record.changes_in(call) if self.rules.hooks.sees_calls_first or not job.body else None
+        changes = record.changes_in(call) if not job.body or self.rules.hooks.judges_scripts else None
         run.log.write(Started(id, kind, changes), self.state)
         journal, has_effects = run.log.journal, kind == "effects" or kind == "idempotent"
         if run.is_stopping or run.suspension.wanted or (journal and (has_effects or not journal.is_current)):
