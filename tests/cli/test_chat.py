@@ -86,7 +86,7 @@ def test_mentions_commands_the_editor_and_the_step_limit(program):
     server = program.serve(listing, "Went on.", "Anew.")
     terminal = program.open("agent", "-m", "openai:gpt-4o", "--max-steps", "1")
     terminal.see("Following AGENTS.md.")
-    terminal.reply(">", "!echo $((6 * 7)) | cat" + ENTER)
+    terminal.reply(">", "!echo $((6 * 7))$OPENAI_API_KEY | cat" + ENTER)
     terminal.see("\n42\n")
     terminal.reply(">", "See @my\t")
     terminal.reply(r"> See @my\ notes.txt", ENTER)

@@ -12,7 +12,7 @@ from cli.program import ENTER, real
 from support.server import Call
 from support.shared import missing
 
-from midstream import GadgetCall, UsageError
+from midstream import Gadget, GadgetCall, UsageError
 from midstream._cli.agent.coding_agent import CodingAgent, open_coding_agent
 from midstream._cli.settings import load_settings
 
@@ -65,6 +65,7 @@ def after_always(call):
         ("env ls", "env ls", "env ls a"),
         ("uv run pytest", "uv run pytest", "uv run rm a"),
         ("rm a", "rm a", "rm a b"),
+        ("python3 -m pytest -q", "python3 -m pytest tests", "python3 -m pip uninstall a"),
         ("git checkout -b new", "git checkout -b new", "git checkout -- ."),
         ("git stash list", "git stash list", "git stash clear"),
         ("git branch", "git branch", "git branch -D old"),
@@ -129,6 +130,8 @@ def test_what_a_deny_rule_covers(rule, line, is_denied):
         (" ", "one gadget's name"),
         ("WebFetch", "The gadgets are: ListDirectory"),
         ("ReadFile .env", "one path or glob"),
+        ("*.pem *.key", "one path or glob"),
+        (".env notes.txt", "one path or glob"),
     ],
 )
 @pytest.mark.usefixtures("here")
@@ -156,6 +159,7 @@ def test_a_flag_that_names_nothing_is_refused_but_the_config_serves_other_folder
         ("private/", "link/my notes.txt", "privateer"),
         ("private/my notes.txt", "./private/../private/my notes.txt", "private/other.txt"),
         ("*.txt", "private/my notes.txt", "a.md"),
+        ("*.{{md,txt}}", "private/my notes.txt", "a.py"),
         ("./later.md", "later.md", "other.md"),
         ("{here}/private/**", "private/new/file", "a.md"),
     ],
@@ -198,6 +202,15 @@ def test_always_for_a_read_outside_covers_its_folder_but_no_secret_and_never_the
     names = "../library/inner/b.py", "../library/.env", "../other.py"
     assert [fate(rules, read(name)) for name in names] == ["runs", "asks", "asks"]
     assert not rules.question(GadgetCall("ReadFile", {"file_path": names[2]}, "id"), is_built_in=True).always
+
+
+def test_yes_does_not_let_another_gadget_that_asks_be_given_a_secret(here):
+    for name in (".env", "notes"):
+        (here / name).touch()
+    asks = policy(yes=True).guarded(
+        Gadget(name="cat", execute=lambda path: path, schema={}, needs_approval=True)
+    )
+    assert [asks.needs_approval({"path": name}) for name in (".env", "notes")] == [True, False]
 
 
 def test_a_rule_can_name_all_the_tools_of_a_server(here):

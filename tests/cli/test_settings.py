@@ -125,7 +125,7 @@ def test_a_bad_schema_is_named_with_its_cause(here, text, cause):
         load_schema("s.json")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
 def test_files_read_the_same_however_they_were_saved(program, here, encoding):
     words = "Réponds toujours en français, s'il te plaît."
     program.configure(f'\r\nSystem = "{words}"\r\nmax-steps = 3\r\n', encoding)
@@ -134,6 +134,12 @@ def test_files_read_the_same_however_they_were_saved(program, here, encoding):
     settings = load_settings({})
     assert (settings.system, settings.max_steps) == (words, 3)
     assert load_schema("s.json") == schema
+
+
+def test_a_file_in_an_old_code_page_is_not_misread_in_silence(program, here, caplog):
+    program.configure('system = "Réponds"', "cp1252")
+    load_settings({})
+    assert f"{program.config} is not all UTF-8" in caplog.text
 
 
 @pytest.mark.parametrize("command", [" ", "python 'server.py"])

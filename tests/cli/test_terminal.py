@@ -164,7 +164,8 @@ def test_looking_needs_no_approval_and_the_model_reads_what_it_can_use(program):
         (program.folder / name).write_bytes(data)
     noisy = r"printf '\033[31m1%%\rdone\033[m\n'; sleep 600 &"
     calls = [Call("SearchFiles", {"pattern": "line 4999"})]
-    calls += [Call("ReadFile", {"file_path": name}) for name in files]
+    encodings = {"old.c": "cp1251"}
+    calls += [Call("ReadFile", {"file_path": name, "encoding": encodings.get(name)}) for name in files]
     calls += [Call("RunCommand", {"argv": argv}) for argv in (["sh", "-c", noisy], ["sh", "x", "|", "wc"])]
 
     def script(request):

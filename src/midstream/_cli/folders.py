@@ -1,5 +1,6 @@
 """Where the command line keeps the user's config and data."""
 
+import os
 from pathlib import Path
 
 from platformdirs import user_config_path, user_data_path
@@ -11,6 +12,10 @@ def config_path() -> Path:
 
 def data_folder() -> Path:
     return user_data_path("midstream")
+
+
+def own_folders() -> list[Path]:
+    return [Path(os.path.realpath(folder)) for folder in (config_path().parent, data_folder())]
 
 
 def private_folder(*names: str) -> Path:

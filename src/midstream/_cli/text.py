@@ -1,5 +1,6 @@
 """Text on its way in from a user's files, and on its way out to a terminal."""
 
+import logging
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from midstream import UsageError
-from midstream.gadgets._text import decode
+from midstream.gadgets._text import codec_of, decode, undecodable
 
 _MAX_INPUT_BYTES = 32_000_000
 
@@ -48,11 +49,15 @@ def read_file(path: Path) -> str:
 
 
 def read_stream(stream: BinaryIO, name: str) -> str:
-    """All of the text, whatever its encoding and line ends."""
+    """All of the text, in UTF-8 or UTF-16, whatever its line ends."""
     data = stream.read(_MAX_INPUT_BYTES + 1)
     if len(data) > _MAX_INPUT_BYTES:
         raise UsageError(f"{name} is larger than {_MAX_INPUT_BYTES:,} bytes. Give a part of it.")
     try:
+        if undecodable(data, codec_of(data)):
+            logging.getLogger("midstream").warning(
+                "%s is not all UTF-8, so some of its letters are lost. Save it as UTF-8.", name
+            )
         return decode(data)
     except OSError:
         raise UsageError(f"{name} is not text. Save it as UTF-8, or give a picture with --image.") from None

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _PAGE_CHARACTERS, _EMBEDDED_PAGE_CHARACTERS = 16_000, 6_000
 # The default embedded model chooses worse among more gadgets, and reads each one slowly.
 _NOT_FOR_THE_EMBEDDED_MODEL = ("SearchFiles", "ReadCommand", "StopCommand")
+_OFFERED_AT_TIMES = ("AskUser", "FindGadgets", "ReadResult", "RunScript", "UseSkill", "WebSearch")
 
 
 @asynccontextmanager
@@ -48,12 +49,12 @@ async def open_coding_agent(
         coding.background = await stack.enter_async_context(coding.workspace.keep_commands())
         names = [gadget.name for gadget in await coding.gadgets()]
         if not coding.servers.problems:  # otherwise a rule may name a tool of the server that is missing
-            coding.policy.require_matches([*names, "RunScript", "AskUser", "WebSearch"])
+            coding.policy.require_matches([*names, *_OFFERED_AT_TIMES])
         yield coding
 
 
 def workspace_here(settings: Settings, *, ask_outside: bool) -> Workspace:
-    own_folders = [Path(os.path.realpath(folder)) for folder in (config_path(), data_folder())]
+    private = [Path(os.path.realpath(path)) for path in (config_path(), data_folder())]
     return Workspace(
         Path.cwd(),
         sandbox=settings.sandbox,
@@ -62,7 +63,7 @@ def workspace_here(settings: Settings, *, ask_outside: bool) -> Workspace:
         allow_read=globs(read_rules(settings, "allow")),
         deny=globs(read_rules(settings, "deny")),
         ask_outside=ask_outside,
-        is_secret=lambda path: any(map(path.is_relative_to, own_folders)),  # tokens, and other chats
+        is_secret=lambda path: any(map(path.is_relative_to, private)),  # tokens, and other chats
     )
 
 

@@ -26,6 +26,7 @@ _HARMLESS_SUBCOMMANDS = {
     "go": ("test", "vet"),
     **dict.fromkeys(("npm", "pnpm", "yarn"), ("test", "ls")),
 }
+_TEST_RUNNER = re.compile(r"(python[\d.]* -m|(uv|poetry|pdm) run) (pytest|unittest|mypy)")
 # The options with which even those overwrite or empty a path, or replace a commit.
 _DISCARDING_OPTIONS = re.compile(r"--?(o|out\w*|am(e|en|end)?|basetemp|junit-?xml|log-file|\w+profile)(=.*)?")
 
@@ -54,6 +55,8 @@ class CommandLine:
         program = _program(self.argv)
         if any(map(_DISCARDING_OPTIONS.fullmatch, self.argv[1:])) and not self.only_reads:
             return ()
+        if _TEST_RUNNER.fullmatch(" ".join((program, *self.argv[1:3]))):
+            return self.argv[:3]
         if program in _HARMLESS_PROGRAMS:
             return self.argv[:1]
         return self.argv[:2] if "".join(self.argv[1:2]) in _HARMLESS_SUBCOMMANDS.get(program, ()) else ()

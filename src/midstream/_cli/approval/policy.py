@@ -1,7 +1,7 @@
 """Which calls run unasked, which are denied, and which need a person."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,12 @@ from typing import Any
 from midstream import Gadget, GadgetCall, GadgetResult, Hook
 from midstream._cli.approval.command_line import CommandLine
 from midstream._cli.approval.rules import Always, Rule, globs
-from midstream._cli.folders import config_path
+from midstream._cli.folders import own_folders
 from midstream.gadgets import Workspace
+from midstream.gadgets._access import Caution
 from midstream.gadgets._paths import PathGlobs
 
 _WRITERS = ("WriteFile", "EditFile")
-_UNNAMED_SECRET = "it would read a file of secrets that no --allow names"
 _LONGEST_PATH = 4_096
 
 
@@ -55,13 +55,14 @@ class Policy(Hook):
         is_built_in = any(gadget.execute == own.execute for own in self._workspace)
         if is_built_in:
             self._built_in.add(gadget.name)
-        if not is_built_in or gadget.read_only or gadget.name == "StopCommand":
-            is_allowed = not is_built_in and (self._yes or any(r.names(gadget.name) for r in self._allowed))
-            return gadget.with_options(needs_approval=False) if is_allowed else gadget
+        asks_as_it_is = gadget.read_only or gadget.name == "StopCommand"
+        is_allowed = self._yes or any(rule.names(gadget.name) for rule in self._allowed)
+        if asks_as_it_is if is_built_in else not (gadget.needs_approval and is_allowed):
+            return gadget
 
         def needs_approval(parameters: dict[str, Any]) -> bool:
             call = GadgetCall(gadget.name, parameters, "")
-            return bool(self._workspace.caution(call) or self.question(call, is_built_in=True))
+            return bool(self._workspace.caution(call) or self.question(call, is_built_in=is_built_in))
 
         return gadget.with_options(needs_approval=needs_approval)
 
@@ -80,13 +81,11 @@ class Policy(Hook):
         caution = self._workspace.caution(call)  # also for a sub-agent's gadget of the same name
         if caution and caution.kind == "secret":
             is_named = line and any(_names_all(rule, line, caution.paths) for rule in self._allowed)
-            return (
-                None
-                if is_named
-                else Question(
-                    warning=str(caution).replace(f"{Path.cwd()}{os.sep}", ""), instead=_UNNAMED_SECRET
-                )
-            )
+            return None if is_named else _about_secrets(caution.paths)
+        if not is_built_in and (
+            secrets := [*filter(self._workspace.withholds, _paths_among(call.parameters))]
+        ):
+            return _about_secrets(secrets)
         if self._yes or (line and self._workspace.sandbox):
             return None
         if caution:
@@ -127,6 +126,11 @@ class Policy(Hook):
         return next((rule for rule, denied in self._denied_paths if any(map(denied.matches, paths))), None)
 
 
+def _about_secrets(paths: Sequence[Path]) -> Question:
+    warning = str(Caution("secret", tuple(paths))).replace(f"{Path.cwd()}{os.sep}", "")
+    return Question(warning=warning, instead="it would read a file of secrets that no --allow names")
+
+
 def _names_all(rule: Rule, line: CommandLine, paths: Iterable[Path]) -> bool:
     """As `--allow "cat .env"` does."""
     words = (os.path.expanduser(word) for word in rule.command[1:])  # noqa: PTH111 (it does not raise)
@@ -140,13 +144,18 @@ def _paths_among(parameters: dict[str, Any]) -> list[Path]:
         item for value in parameters.values() for item in (value if isinstance(value, list) else [value])
     ]
     texts = [value for value in values if isinstance(value, str) and len(value) < _LONGEST_PATH]
-    return [Path(os.path.realpath(text)) for text in texts if os.path.lexists(text)]
+    return [
+        Path(place(text))
+        for text in texts
+        if os.path.lexists(text)
+        for place in (os.path.abspath, os.path.realpath)
+    ]
 
 
 def _why_protected(path: Path) -> str | None:
     """A change here could later run a command, or grant an approval."""
     if ".git" in (part.lower() for part in path.parts):
         return "This is under .git, where a file can make git run a command."
-    if path.is_relative_to(os.path.realpath(config_path().parent)):
-        return "This is in midstream's own config."
+    if any(map(path.is_relative_to, own_folders())):
+        return "This is in midstream's own config or data."
     return None

@@ -100,15 +100,16 @@ def globs(rules: Iterable[Rule]) -> list[str]:
 
 
 def _parsed(text: str, source: str, key: str) -> Rule:
-    is_glob = bool(re.search(r"[*?\[]", text))
+    is_glob = bool(re.search(r"[*?\[{]", text))
     found = glob.iglob(os.path.expanduser(text), recursive=True, include_hidden=True)  # noqa: PTH111, PTH207
     is_one_word = len(text.split()) == 1
     exists = os.path.lexists(text) or (not is_one_word and any(found))
     words = [text] if exists else shlex.split(text)
-    if not (exists or (words and not re.search(r"[,(]", words[0]) and not re.search(r"&&|[|;]", text))):
+    is_several = re.search(r"&&|[|;]", text) or re.match(r"\S*[,(]", re.sub(r"\{.*\}", "", text))
+    if not exists and (is_several or not words):
         raise UsageError(_FORMS)
     if len(words) > 1:
-        if text.endswith("*"):
+        if text.endswith("*") or re.search(r"\*|^\.\w", words[0]):
             raise UsageError(_FORMS)
         return Rule(text, command=tuple(words[words[0] == "RunCommand" :]), source=source)
 

@@ -267,13 +267,14 @@ class SlashCommands:
         raise EOFError
 
     async def _shell(self, command: str) -> None:
-        """It is the user's own, so it has all their variables, and neither rules nor the sandbox apply."""
+        """It is the user's own, so neither the rules nor the sandbox apply. The model reads its output."""
         argv = ["cmd", "/c"] if os.name == "nt" else [os.environ.get("SHELL") or "sh", "-c"]
         parameters = {"argv": [*argv, command], "timeout": _SHELL_SECONDS}
         result = await self._session.wait(
-            "running", Workspace(Path.cwd(), pass_env=["*"]).RunCommand.invoke(parameters)
+            "running",
+            Workspace(Path.cwd(), pass_env=self._coding.settings.pass_env).RunCommand.invoke(parameters),
         )
-        self._say(result.text.rstrip())
+        self._say(result.text.replace("\r\n", "\n").rstrip())
         self._session.enclosed.append(f"I ran `{command}`:\n{result.text}\n\n")
 
 

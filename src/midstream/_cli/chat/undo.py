@@ -45,7 +45,7 @@ async def step(
     """Go one turn back or forward. False if it was not done."""
     plan = await checkpoints.plan(chat.id, direction)
     if plan is None:
-        screen.say(f"There is nothing to {direction}.")
+        screen.say(f"There is nothing to {direction} in this chat.")
         return False
     for line in plan.describe():
         screen.say(line)
