@@ -22,6 +22,7 @@ from midstream.gadgets._command import Command, Launch
 from midstream.gadgets._paths import explained
 
 _COMMAND_SECONDS, _PATTERN_SECONDS, _READ_SECONDS = 120, 30, 1
+_LINE_SECONDS = 0.05
 
 Seconds = Annotated[float | None, Field(gt=0, allow_inf_nan=False)]
 
@@ -88,6 +89,8 @@ class CommandGadgets(ABC):
             await asyncio.wait([command.exited], timeout=timeout)
         elif not await wait_for(command, until, timeout):
             problem = f"No new line matched {until!r}{'' if command.exited.done() else f' in {timeout:g} s'}."
+        elif not command.output.unread().endswith("\n"):  # The rest of the line, such as a port, may follow.
+            await asyncio.wait([command.exited], timeout=_LINE_SECONDS)
         return await command.report(whole=bool(host and host.in_script), problem=problem)
 
     async def _stop_command(self, id: str, *, context: GadgetContext | None = None) -> str:
