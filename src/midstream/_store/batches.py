@@ -47,6 +47,11 @@ class Followed(NamedTuple):
         wanted = self.position - position
         return self if wanted >= length_of(self.event) else self._replace(event=_tail(self.event, wanted))
 
+    def before(self, position: int) -> Followed:
+        """Only the start of its text, up to a position inside that."""
+        text = _stream_of(self.event)[1]
+        return Followed(position, _with_text(self.event, text[: position - self.position]), self.time)
+
 
 def length_of(event: Event) -> int:
     if name := _STREAMED.get(event.type):
@@ -111,6 +116,7 @@ class Replay:
     def __init__(self, *, keeps_transcript: bool = False) -> None:
         self.state = State()
         self.position = 0
+        self.time = 0.0  # of the latest record
         self.chars_to_withdraw = 0  # that followers were shown of a reply, and that no entry has kept
         self.transcript: list[Message] | None = [] if keeps_transcript else None
         self._shown = 0  # of the whole reply
@@ -126,10 +132,10 @@ class Replay:
             data = json.loads(batch)
             self.position = data["position"]
             for record in data["records"]:
-                when = data["time"] + record.get("ms", 0) / 1_000
+                self.time = data["time"] + record.get("ms", 0) / 1_000
                 for event in (self._apply if "entry" in record else self._show)(record, with_events):
                     self.position += length_of(event)
-                    yield Followed(self.position, event, when)
+                    yield Followed(self.position, event, self.time)
                 yield None
         except (ValueError, LookupError, TypeError) as error:
             raise StoreError(

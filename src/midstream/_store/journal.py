@@ -49,6 +49,7 @@ class StoreJournal:
         self.position = 0
         self.listeners: list[Callable[[Followed | None], None]] = []  # get each event at once, and then None
         self.changes: dict[str, Any] = {}  # for the conversation's row, with the next write
+        self.expected_batches: int | None = None  # the claim is refused if the log has another length
         self._site = site
         self._name = name
         self._claiming: asyncio.Future[tuple[list[bytes], list[Post]]] | None = None
@@ -60,6 +61,7 @@ class StoreJournal:
         self._status_at_claim: Status | None = None
         self._posts_taken = self._posts_seen = self._batches = 0
         self._is_writing = self._is_closing = self._is_closed = self._is_lost = self._has_entries = False
+        self._is_ending = False
         self._has_begun = asyncio.Event()
         self._one_write = asyncio.Lock()
         self._timer: asyncio.TimerHandle | None = None
@@ -97,8 +99,9 @@ class StoreJournal:
             self._has_entries = True
             if state.parent is None and isinstance(entry, entries.Opened | entries.Loaded):
                 self._note(state, entry, is_snapshot)
-        if isinstance(entry, entries.Ended) and state.parent is None:
-            self.position += 1  # its `finish`, which followers read from the store
+        self._is_ending = isinstance(entry, entries.Ended) and state.parent is None
+        if self._is_ending:
+            self.position += 1  # its `finish`, which followers read from the store, after its other events
         elif isinstance(entry, entries.Finished):
             self._write_soon(0.002)  # the loop usually writes it sooner, with the end of its step
         elif isinstance(entry, entries.Queued):
@@ -114,7 +117,7 @@ class StoreJournal:
         if self._timer is None:
             self._write_soon(_WRITE_SECONDS)
         for listener in self.listeners:
-            listener(Followed(self.position, event, time.time()))
+            listener(Followed(self.position - self._is_ending, event, time.time()))
 
     async def sync(self, *, durable: bool = False, closing: bool = False) -> None:
         self._is_closing = closing
@@ -175,7 +178,7 @@ class StoreJournal:
         if self._head:  # an earlier try, whose connection broke
             self._site.database.held.discard((self._head.key, self._head.epoch))
         head = tables.ensure(session, self._name)
-        if head.is_held:
+        if head.is_held or self.expected_batches not in (None, head.batches):
             raise ConversationBusy(
                 f"The conversation {head.id!r} is running. Follow it, send it a message, or wait for its end."
             )
