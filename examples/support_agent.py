@@ -1,53 +1,43 @@
-"""A support desk. Its front desk hands refunds to billing, and staff approve each, even after a restart.
+"""A support desk on any number of workers. Its front desk hands refunds to billing, and staff approve each.
 
-pip install . starlette uvicorn
-STAFF_TOKEN=a-long-secret uvicorn --app-dir examples support_agent:app
+pip install ".[ag-ui,postgres]" starlette uvicorn
+export STAFF_TOKEN=a-long-secret CHATS=postgresql://localhost/support   # or a SQLite file
+uvicorn --app-dir examples --workers 2 support_agent:app
 
-POST /tickets          {"message": "Refund order 7."}   opens a ticket. Its id is the customer's secret
-POST /tickets/ID       {"message": "Thank you."}        goes on with the agent that has the ticket
-GET  /tickets/ID                                        gives the last reply, and what is waiting
-GET  /approvals                                         staff: lists the tickets that wait
-POST /approvals/ID     {"CALL_ID": true}                staff: true or false. After a 502, {} goes on
+/agent     AG-UI. A customer is known by a random token of their own, in `Authorization`
+/waiting   staff: the chats that wait. They read and resume one at /agent, with its owner in `Customer`
 
-Staff send `Authorization: Bearer a-long-secret`. Anyone can open a ticket for any order.
-Run one worker: the locks are in its memory.
+Staff send `Authorization: Bearer a-long-secret`. Any customer can ask about any order.
 """
 
-import asyncio
 import os
-import secrets
 import sqlite3
-from collections import defaultdict
-from typing import Any
+from contextlib import closing
+from hashlib import sha256
+from secrets import compare_digest
 
 from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
-from midstream import Agent, GadgetError, History, ModelError, Run, UsageError, gadget
+from midstream import Agent, GadgetContext, GadgetError, Store, gadget
+from midstream.integrations.ag_ui import AgentApp, Caller
 
-STAFF = f"Bearer {os.environ['STAFF_TOKEN']}".encode()
-locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-database = sqlite3.connect("support.sqlite", isolation_level=None)
-database.executescript("""
-    CREATE TABLE IF NOT EXISTS tickets (id TEXT PRIMARY KEY, history TEXT);
-    CREATE TABLE IF NOT EXISTS orders (id INTEGER PRIMARY KEY, dollars INTEGER);
-    CREATE TABLE IF NOT EXISTS refunds (order_id INTEGER PRIMARY KEY, dollars INTEGER);
-    INSERT OR IGNORE INTO orders VALUES (7, 250), (8, 40);
-""")
+DOLLARS = {7: 250, 8: 40}
 
 
-@gadget(needs_approval=True)
-async def refund(order: int) -> str:
+@gadget(needs_approval=True, idempotent=True)
+def refund(order: int, context: GadgetContext[str]) -> str:
     """Refund an order in full."""
-    row = database.execute("SELECT dollars FROM orders WHERE id = ?", [order]).fetchone()
-    if row is None:
+    if context.deps != "staff":  # a run has the deps of whoever resumed it
+        raise GadgetError("Only staff can approve a refund.")
+    if order not in DOLLARS:
         raise GadgetError(f"There is no order {order}.")
-    # A crash leaves the ticket waiting, to be approved again. The primary key prevents a second payment.
-    paid = database.execute("INSERT OR IGNORE INTO refunds VALUES (?, ?)", [order, row[0]]).rowcount
-    return f"Refunded ${row[0]}." if paid else "That order has already been refunded."
+    with closing(sqlite3.connect("payments.sqlite")) as bank, bank:  # in place of a payment provider
+        bank.execute("CREATE TABLE IF NOT EXISTS refunds (order_id PRIMARY KEY, dollars)")
+        paid = bank.execute("INSERT OR IGNORE INTO refunds VALUES (?, ?)", [order, DOLLARS[order]]).rowcount
+    return f"Refunded ${DOLLARS[order]}." if paid else "That order has already been refunded."
 
 
 hand_back = Agent.as_handoff(lambda: agent, name="front_desk", description="For all but refunds.")
@@ -57,80 +47,25 @@ agent = Agent(
     system_prompt="You are the front desk of a shop. Be brief.",
 )
 
-
-def load(ticket: str) -> History:
-    row = database.execute("SELECT history FROM tickets WHERE id = ?", [ticket]).fetchone()
-    if row is None:
-        raise HTTPException(404, "There is no such ticket.")
-    return History.from_json(row[0])
+# The server.
+STAFF = f"Bearer {os.environ['STAFF_TOKEN']}".encode()
+store = Store(os.environ["CHATS"])
 
 
-def view(ticket: str) -> dict[str, object]:
-    history = load(ticket)
-    replies = [message.text for message in history.messages if message.role == "assistant"]
-    waiting = {held.call.invocation_id: held.call.parameters for held in history.waiting}
-    return {"ticket": ticket, "reply": replies[-1] if replies else "", "waiting": waiting}
+def authenticate(scope) -> Caller | None:
+    headers = Request(scope).headers
+    token = headers.get("authorization", "").encode()
+    if compare_digest(token, STAFF):
+        return Caller(headers.get("customer", "staff"), deps="staff")
+    return Caller(sha256(token).hexdigest(), deps="customer") if len(token) >= 20 else None
 
 
-async def advance(ticket: str, run: Run[None]) -> JSONResponse:
-    try:
-        await run
-    except ModelError:
-        raise HTTPException(502, "The model did not answer. What was done is saved.") from None
-    finally:
-        database.execute("REPLACE INTO tickets VALUES (?, ?)", [ticket, run.result.history.to_json()])
-    return JSONResponse(view(ticket))
+async def waiting(request: Request) -> JSONResponse:
+    if not (caller := authenticate(request.scope)) or caller.deps != "staff":
+        return JSONResponse({"error": "Only staff may do this."}, 401)
+    chats = await store.conversations(status="paused")
+    return JSONResponse([{"id": chat.id, "owner": chat.owner, "title": chat.title} for chat in chats])
 
 
-async def read_object(request: Request) -> dict[str, Any]:
-    try:
-        return {**await request.json()}
-    except (ValueError, TypeError):
-        raise HTTPException(400, "Send a JSON object.") from None
-
-
-def require_staff(request: Request) -> None:
-    if not secrets.compare_digest(request.headers.get("authorization", "").encode(), STAFF):
-        raise HTTPException(401, "Only staff may do this.")
-
-
-async def open_ticket(request: Request) -> JSONResponse:
-    return await advance(secrets.token_urlsafe(), agent.run((await read_object(request)).get("message")))
-
-
-async def go_on(request: Request) -> JSONResponse:
-    ticket, message = request.path_params["ticket"], (await read_object(request)).get("message", "")
-    async with locks[ticket]:
-        history = load(ticket)
-        if history.waiting:  # A new message would deny the refund.
-            raise HTTPException(409, "The ticket is waiting for staff.")
-        return await advance(ticket, agent.run(message, history=history))
-
-
-async def show_ticket(request: Request) -> JSONResponse:
-    return JSONResponse(view(request.path_params["ticket"]))
-
-
-async def list_approvals(request: Request) -> JSONResponse:
-    require_staff(request)
-    tickets = [view(ticket) for (ticket,) in database.execute("SELECT id FROM tickets").fetchall()]
-    return JSONResponse([ticket for ticket in tickets if ticket["waiting"]])
-
-
-async def decide(request: Request) -> JSONResponse:
-    require_staff(request)
-    ticket, answers = request.path_params["ticket"], await read_object(request)
-    async with locks[ticket]:
-        return await advance(ticket, agent.run(history=load(ticket), answers=answers))
-
-
-app = Starlette(
-    routes=[
-        Route("/tickets", open_ticket, methods=["POST"]),
-        Route("/tickets/{ticket}", go_on, methods=["POST"]),
-        Route("/tickets/{ticket}", show_ticket),
-        Route("/approvals", list_approvals),
-        Route("/approvals/{ticket}", decide, methods=["POST"]),
-    ],
-    exception_handlers={UsageError: lambda request, error: JSONResponse({"error": str(error)}, 400)},
-)
+endpoint = AgentApp(agent, store=store, authenticate=authenticate)
+app = Starlette(routes=[Route("/agent", endpoint), Route("/waiting", waiting)])

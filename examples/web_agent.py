@@ -1,23 +1,21 @@
-"""An agent behind an AG-UI endpoint, with sign-in, and an approval that survives a restart.
+"""An agent for web pages, with sign-in, and chats and approvals that survive a restart.
 
 pip install ".[ag-ui]" starlette uvicorn
 SHOP_TOKEN=a-long-secret uvicorn --app-dir examples web_agent:app
 
-Point an AG-UI client at /agent, with the header `Authorization: Bearer a-long-secret`.
+Point an AG-UI client at /agent, or `useChat` at /api/chat, with `Authorization: Bearer a-long-secret`.
 """
 
-import asyncio
 import os
 import secrets
-import sqlite3
-from contextlib import closing
 
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.routing import Route
+from starlette.routing import Mount, Route
 
-from midstream import Agent, GadgetContext, gadget
+from midstream import Agent, GadgetContext, Store, gadget
 from midstream.integrations.ag_ui import AgentApp, Caller
+from midstream.integrations.ai_sdk import ChatApp
 
 AUTHORIZATION = f"Bearer {os.environ['SHOP_TOKEN']}".encode()
 
@@ -33,23 +31,11 @@ def authenticate(scope) -> Caller | None:
     return Caller("customer-1", deps="customer-1") if secrets.compare_digest(given, AUTHORIZATION) else None
 
 
-class SqliteStore:
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self.execute("CREATE TABLE IF NOT EXISTS pauses (key TEXT PRIMARY KEY, value TEXT)")
-
-    async def put(self, key: str, value: str) -> None:
-        await asyncio.to_thread(self.execute, "REPLACE INTO pauses VALUES (?, ?)", key, value)
-
-    async def take(self, key: str) -> str | None:
-        rows = await asyncio.to_thread(self.execute, "DELETE FROM pauses WHERE key = ? RETURNING value", key)
-        return rows[0][0] if rows else None
-
-    def execute(self, statement: str, *values: str) -> list[tuple[str]]:
-        with closing(sqlite3.connect(self.path)) as database, database:
-            return database.execute(statement, values).fetchall()
-
-
 agent = Agent(gadgets=[refund], system_prompt="You help the customers of a shop.")
-endpoint = AgentApp(agent, authenticate=authenticate, store=SqliteStore("pauses.sqlite"))
-app = Starlette(routes=[Route("/agent", endpoint)])
+store = Store("chats.db")
+app = Starlette(
+    routes=[
+        Route("/agent", AgentApp(agent, store=store, authenticate=authenticate)),
+        Mount("/api/chat", ChatApp(agent, store=store, authenticate=authenticate)),
+    ]
+)

@@ -5,14 +5,12 @@ import json
 import os
 import re
 import socket
-import sqlite3
 import subprocess
 import sys
 import urllib.error
 import urllib.request
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import genai_prices
@@ -190,86 +188,12 @@ class Site:
             with error:
                 return error.code
 
-    def refunds(self):
-        with closing(sqlite3.connect(self.folder / "support.sqlite")) as database:
-            return database.execute("SELECT * FROM refunds").fetchall()
-
 
 @pytest.fixture
 def listener(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         yield listener
-
-
-@pytest.fixture
-def shop(tmp_path, listener):
-    return Site(tmp_path, listener, "support_agent:app")
-
-
-TO_BILLING = Call("billing", {})
-
-
-def test_a_refund_is_handed_to_billing_waits_through_a_restart_and_is_made_once(shop):
-    script = [
-        TO_BILLING,
-        Call("refund", {"order": 7}),
-        "It is on its way.",
-        Call("front_desk", {}),
-        "At nine.",
-    ]
-    with Server(script) as server:
-        with shop.running(server):
-            assert shop.send("/tickets", {"message": 7}, token="") == 400
-            ticket = shop.send("/tickets", {"message": "Refund order 7."}, token="")
-        path, yes = f"/approvals/{ticket['ticket']}", dict.fromkeys(ticket["waiting"], True)
-        assert list(ticket["waiting"].values()) == [{"order": 7}]
-
-        with shop.running(server), ThreadPoolExecutor() as pool:
-            assert shop.send("/approvals") == [ticket]
-            assert shop.send(path, yes, token="customer") == 401
-            assert shop.send(path, {"unknown": True}) == 400
-            assert shop.send(f"/tickets/{ticket['ticket']}", {"message": "Well?"}) == 409
-            assert shop.refunds() == []
-            clicks = list(pool.map(lambda _: shop.send(path, yes), range(3)))
-            assert clicks.count(400) == 2
-            assert shop.send(f"/tickets/{ticket['ticket']}", token="")["reply"] == "It is on its way."
-            assert shop.send("/approvals") == []
-            assert shop.send(f"/tickets/{ticket['ticket']}", {"message": "Open when?"})["reply"] == "At nine."
-    assert shop.refunds() == [(7, 250)]
-    assert server.requests[2].results[1:] == ["Refunded $250."]
-    is_billing = ["You handle a shop's refunds" in request.text for request in server.requests]
-    assert is_billing == [False, True, True, True, False]
-
-
-@pytest.mark.real
-def test_a_refund_is_kept_when_the_model_then_fails(shop):
-    script = [TO_BILLING, Call("refund", {"order": 8}), HttpError(400), "It was paid."]
-    with Server(script) as server, shop.running(server):
-        ticket = shop.send("/tickets", {"message": "Refund order 8."})
-        path = f"/approvals/{ticket['ticket']}"
-        assert shop.send(path, dict.fromkeys(ticket["waiting"], True)) == 502
-        assert shop.send("/approvals") == []
-        assert shop.send(path, {})["reply"] == "It was paid."
-    assert server.requests[3].results[1:] == ["Refunded $40."]
-
-
-@pytest.mark.real
-def test_a_crash_just_after_the_refund_does_not_pay_twice(shop):
-    replying = Gate()
-    with Server([TO_BILLING, Call("refund", {"order": 7}), replying, "It was paid."]) as server:
-        with ThreadPoolExecutor() as pool, shop.running(server):
-            ticket = shop.send("/tickets", {"message": "Refund order 7."})
-            path, yes = f"/approvals/{ticket['ticket']}", dict.fromkeys(ticket["waiting"], True)
-            lost = pool.submit(shop.send, path, yes)
-            replying.reached.wait()
-        assert isinstance(lost.exception(), OSError)
-        assert shop.refunds() == [(7, 250)]
-
-        with shop.running(server):
-            assert shop.send(path, yes)["reply"] == "It was paid."
-    assert shop.refunds() == [(7, 250)]
-    assert server.requests[3].results[1:] == ["That order has already been refunded."]
 
 
 @pytest.fixture

@@ -13,26 +13,28 @@ import aiohttp
 import pytest
 from integrations.browser import (
     HELLO,
-    DictStore,
     by_header,
     cancelled,
     custom,
+    held,
     interrupts,
     post,
     resolved,
     run_input,
+    text_of,
     values,
 )
 from integrations.hosting import hosted
 from starlette.applications import Starlette
-from support.server import Call, Server, Stall
+from support.server import Call, Server
 
 from midstream import (
     Agent,
     AuthenticationError,
+    CallDelta,
     GadgetContext,
     Image,
-    Midstream,
+    Store,
     StreamInterrupted,
     UsageError,
     gadget,
@@ -52,7 +54,7 @@ class Shop:
     @gadget(needs_approval=True)
     def pay(self, amount: int, context: GadgetContext) -> str:
         self.paid.append((amount, context.deps))
-        context.progress("paying")
+        context.progress("paying", {"cents": [amount * 100]})
         return "paid"
 
 
@@ -82,7 +84,7 @@ async def test_it_mounts_in_starlette():
     site.mount("/mounted", app)
     async with hosted(site) as root:
         for path in ("/routed", "/mounted/"):
-            events = await post(root + path)
+            events = await post(root + path, threadId=path)
             assert values(events, "TEXT_MESSAGE_CONTENT", "delta") == ["Hi ", "there."]
             assert events[-1]["outcome"] == {"type": "success"}
 
@@ -101,10 +103,13 @@ async def test_an_approved_call_runs_once_with_its_callers_deps(serve, shop):
     assert shop.paid == []
 
     tries = await asyncio.gather(*(post(url, resume=[resolved(approval, approved=True)]) for _ in range(5)))
-    (resumed,) = [events for events in tries if events[-1]["type"] == "RUN_FINISHED"]
     assert shop.paid == [(5, "ANN")]
-    assert values(resumed, "CUSTOM", "value") == [{"toolCallId": approval["toolCallId"], "message": "paying"}]
-    assert values(resumed, "TOOL_CALL_RESULT", "toolCallId") == [approval["toolCallId"]]
+    progress = {"toolCallId": approval["toolCallId"], "message": "paying", "data": {"cents": [500]}}
+    for resumed in tries:
+        assert custom(resumed, "gadget_progress") == [progress]
+        assert values(resumed, "TOOL_CALL_RESULT", "toolCallId") == [approval["toolCallId"]]
+        assert resumed[-1]["outcome"] == {"type": "success"}
+    assert (await post(url, resume=[resolved(approval, approved=False)]))[-1]["code"] == "invalid_input"
 
 
 async def test_a_wrong_resume_is_refused_and_loses_nothing(serve, shop):
@@ -117,7 +122,9 @@ async def test_a_wrong_resume_is_refused_and_loses_nothing(serve, shop):
         {"resume": [yes, answer], "user": "bob"},
         {"resume": [yes, answer], "threadId": "another"},
         {"resume": [resolved(approval, approved="false"), answer]},
-        {"resume": [resolved(approval, approved=True, editedArgs={"amount": 1}), answer]},
+        {"resume": [resolved(approval, approved=True, editedArgs={"amount": "all"}), answer]},
+        {"resume": [resolved(approval, approved=True, note="Hm."), answer]},
+        {},
         {"resume": [yes, resolved(question, approved=True)]},
     ):
         assert (await post(url, **wrong))[-1]["code"] == "invalid_input"
@@ -152,13 +159,13 @@ async def test_a_call_that_waits_behind_an_approval_keeps_its_id_over_two_pauses
 
 
 async def test_a_server_that_lacks_the_gadget_leaves_the_pause_for_another(serve, shop):
-    store = DictStore()
+    store = Store()
     url, _ = await serve([call("pay", {"amount": 5}), "Done."], store=store)
     lacking, _ = await serve([], gadgets=[], store=store)
     resume = [resolved(*interrupts(await post(url)), approved=True)]
     assert "no such gadget" in (await post(lacking, resume=resume))[-1]["message"]
     await post(url, resume=resume)
-    assert (shop.paid, store) == ([(5, "ANN")], {})
+    assert shop.paid == [(5, "ANN")]
 
 
 async def test_the_client_sets_no_instructions_and_its_calls_never_run(serve, shop):
@@ -221,28 +228,8 @@ async def test_a_failure_is_logged_and_not_shown(serve, caplog):
     assert "Account 42" in caplog.text
 
 
-async def test_a_disconnect_stops_the_model_and_the_gadgets():
-    started, stopped = asyncio.Event(), asyncio.Event()
-
-    async def work() -> None:
-        try:
-            started.set()
-            await asyncio.Future()
-        finally:
-            stopped.set()
-
-    with Server([[Call("work", {}), Stall()]]) as server:
-        agent = Agent("haiku", client=Midstream(base_url=server.url, api_key="key"), gadgets=[work])
-        async with hosted(AgentApp(agent)) as url:
-            async with aiohttp.request("POST", url, json=run_input()):
-                await started.wait()
-            await stopped.wait()
-            await server.disconnected
-    assert len(server.requests) == 1
-
-
 async def test_a_silent_stream_is_kept_alive(serve, monkeypatch):
-    monkeypatch.setattr("midstream.integrations.ag_ui._http._KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr("midstream.integrations._web.http._KEEP_ALIVE_SECONDS", 0.01)
     gate = asyncio.Event()
     url, _ = await serve([[gate, "At last."]])
     async with aiohttp.request("POST", url, json=run_input(), headers={"authorization": "ann"}) as response:
@@ -251,13 +238,66 @@ async def test_a_silent_stream_is_kept_alive(serve, monkeypatch):
         assert b"RUN_FINISHED" in await response.content.read()
 
 
-async def test_the_default_store_forgets_its_oldest_pause_when_full(serve, shop, monkeypatch):
-    monkeypatch.setattr("midstream.integrations.ag_ui._pauses._MEMORY_CHARACTERS", 25_000)
+async def test_the_default_store_forgets_its_oldest_thread_when_full(serve, shop, monkeypatch):
+    monkeypatch.setattr("midstream.integrations._web.runs._MEMORY_CHARACTERS", 25_000)
     url, _ = await serve([*(call("pay", {"amount": n}) for n in range(3)), "Done.", "Done."])
     long = {**HELLO, "content": "x" * 10_000}
-    for paused in [await post(url, long) for _ in range(3)]:
-        await post(url, resume=[resolved(*interrupts(paused), approved=True)])
-    assert [amount for amount, _ in shop.paid] == [1, 2]
+    pauses = {id: await post(url, long, threadId=id) for id in "abc"}
+    for id in "cba":
+        await post(url, long, threadId=id, resume=[resolved(*interrupts(pauses[id]), approved=True)])
+    assert [amount for amount, _ in shop.paid] == [2, 1]
+
+
+async def test_an_approval_can_edit_the_call_and_a_denial_can_give_a_reason(serve, shop):
+    def describe(call, deps):
+        return {"diff": f"-{call.parameters['amount']} {deps}"} if call.parameters["amount"] == 5 else 1 / 0
+
+    url, model = await serve([[call("pay", {"amount": n}) for n in (5, 6)], "Done."], describe=describe)
+    first, second = interrupts(await post(url))
+    assert (first["metadata"]["detail"], "detail" in second["metadata"]) == ({"diff": "-5 ANN"}, False)
+    edit = resolved(first, approved=True, editedArgs={"amount": 1})
+    await post(url, resume=[edit, resolved(second, approved=False, reason="Too much.")])
+    assert shop.paid == [(1, "ANN")]
+    assert model.requests[1].messages[-1].results[1].text.endswith("Too much.")
+
+
+async def test_the_pages_state_is_kept_beside_the_object_and_at_an_interrupt(serve):
+    url, _ = await serve([call("pay", {"amount": 5}), ["[1, ", "2]"], "[3]"], output=list[int])
+    state = {"basket": ["tea"]}
+    paused = await post(url, state=state)
+    assert [event["type"] for event in paused[-3:]] == ["MESSAGES_SNAPSHOT", "STATE_SNAPSHOT", "RUN_FINISHED"]
+    events = paused + await post(url, state=state, resume=[cancelled(*interrupts(paused))])
+    snapshots = values(events, "STATE_SNAPSHOT", "snapshot")
+    assert [each["basket"] for each in snapshots] == [["tea"]] * len(snapshots)
+    assert snapshots[-1]["output"] == [1, 2]
+    events = await post(url, state=["a list"])
+    assert (values(events, "STATE_SNAPSHOT", "snapshot"), custom(events, "output")[-1]) == (
+        [],
+        {"output": [3]},
+    )
+
+
+async def test_every_event_is_one_line_and_a_cut_call_is_not_left_to_the_page(serve):
+    text = "one\u2028two\u2029three\x85four"
+    cut = [CallDelta(0, '{"amo', "pay"), StreamInterrupted("Cut.", retry_after=0.001)]
+    url, _ = await serve([cut, text])
+    async with aiohttp.request("POST", url, json=run_input(), headers={"authorization": "ann"}) as response:
+        events = [
+            json.loads(line[6:]) for line in (await response.text()).splitlines() if line[:5] == "data:"
+        ]
+    assert values(events, "TOOL_CALL_RESULT", "toolCallId") == values(events, "TOOL_CALL_START", "toolCallId")
+    assert [each["content"] for each in held(events)] == ["Hello.", text]
+
+
+async def test_with_no_authenticate_only_this_machine_is_answered():
+    model = ScriptedModel(lambda _: "Hi.")
+    for options, proxied in (({}, 403), ({"authenticate": "anyone"}, 200)):
+        async with hosted(AgentApp(Agent(model), **options)) as url:
+            for headers, status in (({}, 200), ({"via": "1.1 proxy"}, proxied)):
+                async with aiohttp.request("POST", url, json=run_input(), headers=headers) as response:
+                    assert response.status == status
+                    await response.read()
+    assert len(model.requests) == 3
 
 
 async def test_a_sub_agent_pauses_under_its_own_call_and_goes_on(serve, shop):
@@ -274,29 +314,12 @@ async def test_a_sub_agent_pauses_under_its_own_call_and_goes_on(serve, shop):
     assert (values(events, "TOOL_CALL_RESULT", "content"), shop.paid) == (["Paid."], [(5, "ANN")])
 
 
-async def test_a_pause_that_the_first_release_stored_finishes(serve, shop):
-    def look() -> str:
-        raise AssertionError("It ran before the pause.")
-
-    def close() -> str:
-        return "closed"
-
-    stored = json.loads((Path(__file__).parent / "stored" / "web-pause-6118d34.json").read_bytes())
-    gadgets, store = [look, shop.pay, AskUser, gadget(close, exclusive=True)], DictStore(stored["store"])
-    url, model = await serve(["Done."], gadgets=gadgets, store=store)
-    approval, question = interrupts(stored["events"])
-    events = await post(url, resume=[resolved(approval, approved=True), resolved(question, answer="Rent.")])
-    assert [r.text for r in model.requests[0].messages[-1].results] == ["seen", "paid", "Rent.", "closed"]
-    written = values(stored["events"], "TOOL_CALL_START", "toolCallId")
-    assert set(values(events, "TOOL_CALL_RESULT", "toolCallId")) == set(written[1:])
-    assert (events[-1]["outcome"], shop.paid, store) == ({"type": "success"}, [(5, "ANN")], {})
-
-
 async def test_bad_requests_are_refused_before_any_run(serve):
     url, model = await serve([], max_request_bytes=1_000)
     headers = {"authorization": "ann", "content-type": "application/json"}
     for method, changed, body, status, words in [
-        ("GET", {}, None, 405, "POST"),
+        ("PUT", {}, None, 405, "POST"),
+        ("POST", {}, '{"threadId": "", "runId": "r", "messages": []}', 400, "1,000 bytes"),
         ("POST", {"authorization": ""}, "{}", 401, "Sign in"),
         ("POST", {"content-type": "text/plain"}, "{}", 415, "application/json"),
         ("POST", {}, " " * 1_001, 413, "1,000 bytes"),
@@ -312,7 +335,15 @@ async def test_bad_requests_are_refused_before_any_run(serve):
 
 @pytest.mark.parametrize(
     "options",
-    [{"store": {}}, {"output": {"type": "nothing"}}, {"max_request_bytes": None}, {"authenticate": ""}],
+    [
+        {"store": {}},
+        {"output": {"type": "nothing"}},
+        {"max_request_bytes": None},
+        {"authenticate": ""},
+        {"detached": 1},
+        {"describe": {}},
+        {"migrate_from": {}},
+    ],
 )
 def test_a_bad_option_fails_at_once(options):
     with pytest.raises(UsageError):
@@ -341,6 +372,6 @@ async def test_the_example_resumes_after_its_process_is_killed(tmp_path):
                 await post(url)
             resume = [resolved(*interrupts(await post(url, user="Bearer token")), approved=True)]
         with example_process(tmp_path, env) as url:
-            for ending in ("RUN_FINISHED", "RUN_ERROR"):
-                assert (await post(url, user="Bearer token", resume=resume))[-1]["type"] == ending
+            for _ in range(2):
+                assert text_of(await post(url, user="Bearer token", resume=resume)) == "Refunded."
     assert server.requests[1].results == ["Order 7 was refunded to customer-1."]

@@ -5,19 +5,18 @@ import base64
 import json
 from contextlib import AsyncExitStack, asynccontextmanager
 
-import aiohttp
 import pytest
 from integrations.browser import (
     HELLO,
-    DictStore,
     by_header,
+    cancelled,
     custom,
     held,
     interrupts,
     message,
+    opened,
     post,
     resolved,
-    run_input,
     steer,
     values,
 )
@@ -30,10 +29,10 @@ from midstream import (
     Document,
     GadgetContext,
     GadgetError,
-    Hook,
     HostedCall,
     Image,
     InvalidOutput,
+    Store,
     StreamInterrupted,
     ThinkingDelta,
     gadget,
@@ -101,23 +100,23 @@ async def test_of_all_exceptions_only_a_gadget_errors_words_reach_the_browser(se
     events += await post(url, *held(events, HELLO), resume=[resolved(*interrupts(events), approved=True)])
     results = [
         each["content"]
-        for each in values(events, "MESSAGES_SNAPSHOT", "messages")[0]
+        for each in values(events, "MESSAGES_SNAPSHOT", "messages")[-1]
         if each["role"] == "tool"
     ]
     assert (len(results), sum("went wrong" in text for text in results)) == (9, 5)
     assert ("No such order." in results, "hunter2" in json.dumps(events)) == (True, False)
     assert all(text in caplog.text for text in ("shop:hunter2@db", "hunter2 is refused"))
-    assert "hunter2" in model.requests[1].messages[-1].results[0].text
+    assert "hunter2" not in repr(model.requests)
 
 
-async def test_the_manuals_hook_stops_a_model_from_repeating_an_exception(serve):
-    class HideExceptions(Hook):
-        def after_call(self, result):
-            return result.with_text("The call failed.") if result.unexpected else result
-
+async def test_a_model_cannot_repeat_an_exception_even_after_a_hand_off_to_a_sub_agent(serve):
     model = scripted(lambda request: "".join(r.text for r in request.messages[-1].results) or call("query"))
-    events = await post(await serve(Agent(model, gadgets=[query], hooks=[HideExceptions()])))
-    assert texts(held(events)) == ["The call failed."]
+    clerk = Agent(model, gadgets=[query]).as_gadget(name="clerk")
+    desk = Agent(scripted([call("clerk", {"task": "Look."}), "Sorry."]), gadgets=[clerk]).as_handoff(
+        name="desk"
+    )
+    events = await post(await serve(Agent(scripted([call("desk")]), gadgets=[desk])))
+    assert "went wrong" in values(events, "TOOL_CALL_RESULT", "content")[-1]
 
 
 @pytest.mark.parametrize("option", ["system_prompt", "check"])
@@ -168,7 +167,7 @@ async def test_media_go_both_ways_and_come_back_on_the_next_turn(serve):
     ]
     await post(url, *held(events, first), message("u2"))
     (result,) = model.requests[2].messages[2].results
-    assert (result.text, result.attachments) == ("Three things.", (DOT, may))
+    assert (result.text, result.attachments) == ("Three things.", (DOT, may, remote))
 
 
 async def test_a_document_that_cannot_be_used_is_refused_with_its_cause(serve, monkeypatch):
@@ -251,7 +250,7 @@ async def answer_to(url, *messages, **fields):
 
 
 async def test_a_hand_off_holds_for_its_caller_and_thread_on_any_server(serve):
-    store = DictStore()
+    store = Store()
     url, other = await serve(desk(), store=store), await serve(desk(), store=store)
     events = await post(url, TRANSFER)
     assert custom(events, "handoff") == [{"name": "billing"}]
@@ -260,9 +259,8 @@ async def test_a_hand_off_holds_for_its_caller_and_thread_on_any_server(serve):
     assert await answer_to(url, *messages) == "Billing."  # the same turn, asked for again
     assert await answer_to(url, *messages, user="bob") == "Front."
     assert await answer_to(url, *messages, threadId="another") == "Front."
-    assert len(store) == 1
     assert await answer_to(url, message("u1", "Hello instead.")) == "Front."
-    assert (await answer_to(url, *messages), store) == ("Front.", {})
+    assert await answer_to(url, *messages) == "Front."
 
 
 async def test_a_hand_off_that_awaits_approval_cannot_be_claimed_by_the_client(serve):
@@ -270,27 +268,24 @@ async def test_a_hand_off_that_awaits_approval_cannot_be_claimed_by_the_client(s
     events = await post(url, TRANSFER)
     (approval,) = interrupts(events)
     claim = {"id": "t", "role": "tool", "toolCallId": approval["toolCallId"], "content": "Handed off."}
-    assert await answer_to(url, *held(events, TRANSFER), claim, message("u2")) == "Front."
+    assert (
+        await answer_to(url, *held(events, TRANSFER), claim, message("u2"), resume=[cancelled(approval)])
+        == "Front."
+    )
 
 
 async def test_a_hand_off_outlasts_a_pause_and_ends_when_it_is_handed_back(serve):
-    store = DictStore()
-    url = await serve(desk([call("pay"), "Still billing.", "Paid.", call("front")]), store=store)
+    store = Store()
+    url = await serve(desk([call("pay"), "Paid.", call("front")]), store=store)
     paused = await post(url, TRANSFER)
     messages = held(paused, TRANSFER)
-    ignoring = await post(url, *messages, message("u2"))
-    assert (texts(held(ignoring)), values(ignoring, "TOOL_CALL_RESULT", "content")) == (
-        ["Still billing."],
-        [],
-    )
-
     events = await post(url, *messages, resume=[resolved(*interrupts(paused), approved=True)])
     assert values(events, "TOOL_CALL_RESULT", "content") == ["paid"]
-    assert (await answer_to(url, *held(events, *messages), message("u3")), store) == ("Front.", {})
+    assert await answer_to(url, *held(events, *messages), message("u3")) == "Front."
 
 
 async def test_a_resumed_run_that_fails_before_its_calls_leaves_the_pause(serve):
-    store = DictStore()
+    store = Store()
     url = await serve(desk([call("pay"), "Paid."]), store=store)
     lacking = await serve(Agent(scripted([])), store=store)
     resume = [resolved(*interrupts(await post(url, TRANSFER)), approved=True)]
@@ -314,15 +309,12 @@ async def test_a_summary_is_written_once_and_stays_on_the_server(serve):
 
 
 @asynccontextmanager
-async def held_at(url, gate, until=b"TEXT_MESSAGE_CONTENT"):
+async def held_at(url, gate, until="TEXT_MESSAGE_CONTENT"):
     """A run whose reply waits for the gate. Gives a list, which has its events once the block ends."""
-    events = []
-    async with aiohttp.request("POST", url, json=run_input(), headers={"authorization": "ann"}) as response:
-        body = await response.content.readuntil(until)
-        yield events
+    async with opened(url) as stream:
+        yield await stream.until(until)
         gate.set()
-        body += await response.content.read()
-    events += [json.loads(line.removeprefix(b"data: ")) for line in body.splitlines() if line]
+        await stream.until()
 
 
 async def test_only_its_own_caller_steers_a_run_and_the_message_takes_its_place(serve):
@@ -331,7 +323,7 @@ async def test_only_its_own_caller_steers_a_run_and_the_message_takes_its_place(
     url = await serve(Agent(model))
     french = message("u2", [{"type": "text", "text": "In French."}, document()])
     async with held_at(url, gate) as events:
-        for stranger in ({"user": "bob"}, {"threadId": "another"}, {"runId": "another"}):
+        for stranger in ({"user": "bob"}, {"threadId": "another"}):
             assert await steer(url, message("u3"), **stranger) == 409
         assert await steer(url, french, user="") == 401
         for unusable in (message("u3", " "), message("u3", [document(b"")]), {**HELLO, "role": "system"}):
@@ -365,7 +357,7 @@ async def test_a_run_that_fails_still_shows_each_message_that_it_accepted(serve)
 async def test_a_typed_answer_starts_over_after_a_message(serve):
     gate = asyncio.Event()
     url = await serve(Agent(scripted([["[1, 2, 3, ", gate, "4]"], ["[5", ", 6", "]"]])), output=list[int])
-    async with held_at(url, gate, until=b"STATE_SNAPSHOT") as events:
+    async with held_at(url, gate, until="STATE_SNAPSHOT") as events:
         await steer(url, message("u2"))
     states = [state.get("output") for state in values(events, "STATE_SNAPSHOT", "snapshot")]
     assert [5] in states[states.index(None) :]

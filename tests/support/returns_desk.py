@@ -8,16 +8,14 @@ uvicorn returns_desk:app
 
 import asyncio
 import json
-import sqlite3
 import sys
 import threading
-from contextlib import closing
 from pathlib import Path
 
 from pydantic import BaseModel
 from temporalio.client import Client
 
-from midstream import Agent, GadgetContext, History, InvalidOutput, Prices, gadget
+from midstream import Agent, GadgetContext, History, InvalidOutput, Prices, Store, gadget
 from midstream.integrations.ag_ui import AgentApp, Caller
 from midstream.integrations.temporal import DurableAgent
 
@@ -126,21 +124,9 @@ async def on_temporal(command: str, address: str, queue: str, words: str = "") -
         report(await run.result(), await run.pending())
 
 
-class Store:
-    async def put(self, key: str, value: str) -> None:
-        self._execute("INSERT OR REPLACE INTO kept VALUES (?, ?)", key, value)
-
-    async def take(self, key: str) -> str | None:
-        rows = self._execute("DELETE FROM kept WHERE key = ? RETURNING value", key)
-        return rows[0][0] if rows else None
-
-    def _execute(self, sql: str, *values: str) -> list:
-        with closing(sqlite3.connect("web.sqlite")) as database, database:
-            database.execute("CREATE TABLE IF NOT EXISTS kept (key PRIMARY KEY, value)")
-            return database.execute(sql, values).fetchall()
-
-
-app = AgentApp(desk, output=Letter, store=Store(), authenticate=lambda scope: Caller("ito", deps=DEPS))
+app = AgentApp(
+    desk, output=Letter, store=Store("web.sqlite"), authenticate=lambda scope: Caller("ito", deps=DEPS)
+)
 
 if __name__ == "__main__":
     if sys.argv[1] in ("ask", "approve"):

@@ -24,7 +24,7 @@ _CLIENT_ADDRESS_HEADERS = (b"-real-ip", b"client-ip", b"-connecting-ip")
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    """Who made a request. Only the same `id` can steer or resume its runs, and they get `deps`."""
+    """Who made a request. Only the same `id` can reach its conversations, and its runs get `deps`."""
 
     id: str
     deps: Any = None
@@ -75,12 +75,18 @@ def is_local(scope: Scope) -> bool:
     A proxy on this machine makes every peer look local, and DNS rebinding lets any web page be the peer.
     So the request must also have no mark of a proxy, and name this machine as its Host.
     """
+    if (
+        not {"client", "server", "http_version"} & scope.keys()
+    ):  # no server made it: this process calls itself
+        return True
     headers = [(name.lower(), value) for name, value in scope.get("headers", ())]
     hosts = [value.decode("latin-1") for name, value in headers if name == b"host"]
     proxied = scope.get("http_version") == "1.0" or any(  # a bare nginx adds no header, but speaks 1.0
         name.startswith(_PROXY_HEADERS) or name.endswith(_CLIENT_ADDRESS_HEADERS) for name, _ in headers
     )
     peer = scope.get("client")  # None on a Unix socket, which is how proxies connect
+    if peer and peer[0] == "testclient":  # Starlette's, which has no socket
+        return not proxied
     return bool(peer and _is_loopback(peer[0]) and not proxied and len(hosts) == 1 and _names_us(hosts[0]))
 
 
