@@ -61,8 +61,10 @@ class Ledger:
         waited_for: Budget | None = None
         waiter = asyncio.get_running_loop().create_future()
         try:
-            while not self.is_spent():
+            while True:
                 with _lock:
+                    if self.is_spent():
+                        return False
                     full = next((budget for budget in self.budgets if not budget._has_room()), None)
                     if full is None:
                         self._reserved = at_most
@@ -76,7 +78,6 @@ class Ledger:
                         waited_for._wake_next()
                     waited_for = full
                 await waiter
-            return False
         finally:
             with _lock:
                 if waited_for:
