@@ -68,6 +68,13 @@ class Reply:
         parts = () if self._has_ended else self._since_last_call()
         return [Wrote(parts)] if parts else []
 
+    def write_prose(self) -> None:
+        """For a call that begins before it has closed: a crash then keeps what led up to it."""
+        with self._log.lock:
+            for entry in self.unwritten():
+                self._log.write(entry)
+            self.cut_back(keep_calls=True)
+
     def end(self) -> None:
         self.prose.text()  # joined once, so that the log and the answer share one string
         with self._log.lock:

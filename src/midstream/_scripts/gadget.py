@@ -98,5 +98,6 @@ class _Scripts:
         source.write(reader.feed(piece.text))
         if source.has_statement and place == len(scheduler.jobs):  # it is the next to be a job
             script = self._early[id] = self._new_script(id, source, None)
+            self._reply.write_prose()
             script.cut_off = lambda: self._reply.take([CallClosed(piece.call, {"code": source.closed_code})])
             scheduler.submit(script.job)

@@ -111,9 +111,9 @@ class Batch:
 
 
 class Replay:
-    """A conversation's state, as far as its log has been read."""
+    """A conversation's state, as far as its log has been read. Unless it `finishes`, no event ends a run."""
 
-    def __init__(self, *, keeps_transcript: bool = False) -> None:
+    def __init__(self, *, keeps_transcript: bool = False, finishes: bool = True) -> None:
         self.state = State()
         self.position = 0
         self.time = 0.0  # of the latest record
@@ -121,6 +121,7 @@ class Replay:
         self.transcript: list[Message] | None = [] if keeps_transcript else None
         self._shown = 0  # of the whole reply
         self._partials = Partials()
+        self._finishes = finishes
 
     def fold(self, batch: bytes) -> None:
         for _ in self.read(batch, with_events=False):
@@ -160,9 +161,9 @@ class Replay:
             self.chars_to_withdraw = self._shown
         elif isinstance(entry, entries.StepEnded | entries.Concluded):
             self._shown = 0
-        if isinstance(entry, entries.StepEnded | entries.Concluded) or _ends_in_call(entry):
+        if isinstance(entry, entries.StepEnded | entries.Concluded) or _is_kept_in_a_crash(entry, root):
             self.chars_to_withdraw, self._partials = 0, Partials()
-        if isinstance(entry, entries.Ended) and with_events:
+        if isinstance(entry, entries.Ended) and with_events and self._finishes:
             events.append(FinishEvent(result_of(root)))
         return events
 
@@ -184,8 +185,11 @@ def encode(data: Any) -> bytes:
     )
 
 
-def _ends_in_call(entry: entries.Entry) -> bool:
-    return isinstance(entry, entries.Wrote) and entry.parts[-1].type == "gadget_call"
+def _is_kept_in_a_crash(entry: entries.Entry, state: State) -> bool:
+    """What is written of a reply stands once the reply has a call."""
+    return isinstance(entry, entries.Wrote) and bool(
+        state.step and (state.step.calls or state.step.unwritten)
+    )
 
 
 def _stream_of(event: Event) -> tuple[object, str]:

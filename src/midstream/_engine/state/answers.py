@@ -42,6 +42,8 @@ class Answer:
     @classmethod
     def of(cls, to: Wait, invocation_id: str, given: object) -> Answer:
         match to, given:
+            case _, Answer() as answer if answer.to == to:
+                return answer
             case "approval", bool(approved):
                 return cls(to, approved)
             case "approval", str(reason):

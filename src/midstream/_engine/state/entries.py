@@ -32,6 +32,7 @@ class Loaded:
     history: History
     answered: dict[str, Answer] = field(default_factory=dict)
     unreported: tuple[FinishReason, Usage] | None = None
+    models_failed: int = 0
 
 
 @dataclass(slots=True)

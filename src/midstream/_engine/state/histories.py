@@ -50,7 +50,7 @@ def load(state: State, entry: Loaded) -> None:
     step = state.step = _take_open_step(messages, entry)
     state.conversation = Conversation(messages, step.calls if step else ())
     state.handoffs, state.queued, state.answered = history.handoffs, [*history.queued], dict(entry.answered)
-    state.closing_words = history.closing_words if step else None
+    state.closing_words, state.models_failed = history.closing_words if step else None, entry.models_failed
     # Before format 3, a pause kept no totals.
     run = history.run or PausedRun(steps=int(step is not None), effects=_possible_effects(history))
     totals, state.effects = state.totals, [*run.effects] if state.parent else []

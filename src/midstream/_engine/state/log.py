@@ -103,6 +103,7 @@ class Log:
         """End a run that no process is working on."""
         if not self.state.is_running:
             self.write(Opened(""))
+        self.write_all(after_crash(self.state))  # which withdraws an answer that was not yet checked
         self.write_all(after_stop(self.state))
         self.write(Ended("cancelled"))
 
