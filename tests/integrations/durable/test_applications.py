@@ -164,18 +164,22 @@ async def test_a_sub_agent_spends_from_the_one_budget_across_turns(client):
     assert (result.stop_reason, result.cost) == ("max_cost", 3)
 
 
-async def test_a_sub_agent_that_is_lost_after_its_approval_is_not_run_again(client):
+async def test_a_sub_agent_goes_on_from_its_own_steps_when_its_worker_is_lost(client):
     pay, starts = stuck_once("pay", needs_approval=True)
-    inner = Agent(script(call("pay"), "Paid."), gadgets=[pay]).as_gadget(name="clerk")
-    agent = durable(Agent(script(call("clerk", {"task": "Pay."}), "Done."), gadgets=[inner]))
+    model = script([call("double", {"n": 1}), DOLLAR], [call("pay"), DOLLAR], ["Perhaps paid.", DOLLAR])
+    inner = Agent(model, gadgets=[double, pay]).as_gadget(name="clerk")
+    agent = durable(Agent(script(call("clerk", {"task": "Pay."}, id="c"), "Done."), gadgets=[inner]))
     async with mortal(agent, client):
         run = await agent.start(client, "Go.")
         await run.approve((await first(run, "approval_required")).invocation_id)
         await starts.get()
     async with agent.worker(client):
-        (outcome,) = (await run.result()).gadget_results
-    assert "unknown" in outcome.error
-    assert starts.empty()
+        result = await run.result()
+    assert [outcome.result for outcome in result.gadget_results] == ["Perhaps paid."]
+    assert [(r.gadget_name, r.status) for r in result.effects] == [("double", "ok"), ("pay", "interrupted")]
+    doubled, paid = (r.text for message in model.requests[-1].messages for r in message.results)
+    assert (doubled, "unknown" in paid, len(model.requests), starts.empty()) == ("2", True, 3, True)
+    assert result.usage.input_tokens >= 3 * DOLLAR.input_tokens
 
 
 async def test_a_question_that_first_needs_approval_is_asked_after_it(client):

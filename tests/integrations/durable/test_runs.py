@@ -79,7 +79,7 @@ async def test_deps_and_an_earlier_history_reach_the_run(client):
     plain = Agent(model, gadgets=[whose, refund])
     paused = await plain.run("Refund.")
     result = await run_to_end(client, durable(plain), "No, who?", history=paused.history, deps={"user": "u7"})
-    assert [r.result for r in result.gadget_results] == ["u7"]
+    assert [r.result or r.status for r in result.gadget_results] == ["denied", "u7"]
     assert [m.text for m in result.history.messages if m.role == "user"] == ["Refund.", "No, who?"]
 
 

@@ -25,7 +25,7 @@ from temporalio import activity
 
 from midstream import Agent, gadget
 from midstream.gadgets import AskUser
-from midstream.integrations.temporal import _journal
+from midstream.integrations.temporal import _signals
 from midstream.testing import ScriptedModel
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(240)]
@@ -133,7 +133,7 @@ for item in first, second:
 
 
 async def test_a_long_script_is_handed_over_between_its_calls(client, monkeypatch):
-    monkeypatch.setattr(_journal, "_FULL_SIGNALS", 6)
+    monkeypatch.setattr(_signals, "_FULL_SIGNALS", 6)
     ran = []
 
     async def work(n: int) -> int:

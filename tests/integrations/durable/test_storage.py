@@ -65,7 +65,7 @@ async def test_a_failure_is_raised_with_its_type_and_keys_stay_out_of_temporal(c
         p.data for given in inputs for p in given.payloads if p.metadata["encoding"] == b"binary/plain"
     ]
     stored += b"".join(map(zlib.decompress, entries))
-    assert b'"result": "42"' in stored
+    assert b'"result":"42"' in stored
     assert b"Slow down" in stored
     assert key.encode() not in stored
 
@@ -96,7 +96,7 @@ async def test_a_call_whose_start_cannot_be_recorded_runs_once_in_a_later_turn(a
 @pytest.mark.usefixtures("address")  # for its skip
 async def test_a_run_of_many_small_steps_stays_within_the_limits_on_events(monkeypatch):
     """Temporal's limits, and ours, are scaled down 200 times."""
-    monkeypatch.setattr("midstream.integrations.temporal._journal._FULL_SIGNALS", 5)
+    monkeypatch.setattr("midstream.integrations.temporal._signals._FULL_SIGNALS", 5)
     limits = [
         "history.maximumSignalsPerExecution=50",
         "limit.historyCount.error=256",
@@ -155,7 +155,7 @@ async def test_a_long_run_outgrows_payloads_and_continues_as_new(client):
 
 
 async def test_a_step_that_temporal_cannot_hold_fails_clearly(client, monkeypatch):
-    monkeypatch.setattr("midstream.integrations.temporal._journal._MOST_BYTES", 100_000)
+    monkeypatch.setattr("midstream.integrations.temporal._signals._MOST_BYTES", 100_000)
     fetch = gadget(lambda: noise(1, 150_000), name="fetch")
     agent = durable(
         Agent(script([call("double", {"n": 1})], [call("fetch")], "Done."), gadgets=[double, fetch])

@@ -14,13 +14,26 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.worker import Worker
 from typing_extensions import TypeForm
 
-from midstream import Agent, History, UsageError
-from midstream._agent.durable import Checkpoint, Prompt
-from midstream.integrations.temporal._cells import Encoder
-from midstream.integrations.temporal._journal import check_payload, pack
+from midstream._agent.agent import Agent
+from midstream._core.errors import UsageError
+from midstream._core.history import History
+from midstream._core.messages import Prompt
+from midstream._engine.context.conversation import with_results_joined
+from midstream._engine.output.types import output_type
+from midstream._engine.state.entries import Loaded, Opened
+from midstream._store.batches import Batch
+from midstream.integrations.temporal._records import (
+    MOST_PAYLOAD_BYTES,
+    Record,
+    Snapshot,
+    check_payload,
+    fit_long_results,
+)
 from midstream.integrations.temporal._run import DurableRun, Output
 from midstream.integrations.temporal._turn import HEARTBEAT_SECONDS, take_turn
 from midstream.integrations.temporal._workflow import TURN, RunWorkflow
+
+_LONG_RESULT_BYTES = 1_000_000  # of the first record, if there is room
 
 
 class DurableAgent(Generic[Output]):
@@ -85,13 +98,12 @@ class DurableAgent(Generic[Output]):
                 f"deps travels through Temporal, so it must be JSON data ({error}). "
                 "Give gadgets their connections and keys on the worker, as methods or closures."
             ) from None
-        entry = pack(Encoder().cells(Checkpoint.first(self._agent, prompt, history, self._output, deps)))
-        check_payload("The prompt, history and deps, compressed,", len(entry))
+        record = self._first_record(prompt, history, deps)
         run = self.attach(client, f"{self._task_queue}-{uuid4()}" if id is None else id)
         try:
             await client.start_workflow(
                 RunWorkflow.run,
-                args=[entry, self._takeover_after],
+                args=[record, self._takeover_after],
                 id=run.id,
                 task_queue=self._task_queue,
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
@@ -105,3 +117,23 @@ class DurableAgent(Generic[Output]):
         if not (isinstance(id, str) and id):
             raise UsageError(f"A run's id is a string that is not empty; got {id!r}.")
         return DurableRun(client, id, self._output)
+
+    def _first_record(self, prompt: Prompt | None, history: History | None, deps: Any) -> bytes:
+        start = self._agent._start(prompt, history, None, None)
+        output = None if self._output is None else output_type(self._output)
+        state = self._agent._run(
+            start, output, deps
+        )._driver.log.state  # it refuses bad input, and never runs
+        history = history or History()
+        earlier = len(with_results_joined(history.messages)) - len(
+            state.step.messages() if state.step else ()
+        )
+        snapshot, batch = Snapshot(deps, earlier, began_in_step=state.step is not None), Batch(0)
+        batch.add_entry(state, Loaded(history))
+        batch.add_entry(state, Opened("", start.prompt))
+        for room in _LONG_RESULT_BYTES, 0:
+            fit_long_results(batch, room)
+            if len(record := Record(batch.encoded(), snapshot).packed()) <= MOST_PAYLOAD_BYTES:
+                break
+        check_payload("The prompt, history and deps, compressed,", len(record))
+        return record

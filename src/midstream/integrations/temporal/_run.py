@@ -2,32 +2,26 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, contextmanager
+from dataclasses import replace
 from typing import Any, Generic
-from uuid import uuid4
 
-from pydantic import TypeAdapter
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 from typing_extensions import TypeVar
 
-from midstream import (
-    ApprovalRequiredEvent,
-    Citation,
-    Event,
-    FinishEvent,
-    HumanInputRequiredEvent,
-    Message,
-    RunResult,
-    Step,
-    UsageError,
-)
-from midstream._agent.durable import Checkpoint, Prompt, as_data, output_type, prompt_message
-from midstream.integrations.temporal._cells import SENT, answer_key, from_cells
-from midstream.integrations.temporal._events import EventReader, as_error
-from midstream.integrations.temporal._journal import Journal, check_payload
+from midstream._core.errors import UsageError
+from midstream._core.events import WAIT_OF_REQUEST, Event, FinishEvent, OpenRequest
+from midstream._core.messages import Prompt, prompt_message
+from midstream._core.results import RunResult
+from midstream._engine.output.judge import read_answer
+from midstream._engine.output.types import output_type
+from midstream._engine.state.answers import Answer, Approve
+from midstream._engine.state.encoding import read_error
+from midstream.integrations.temporal._posts import answer_post, message_post
+from midstream.integrations.temporal._signals import Post, Reader
+from midstream.integrations.temporal._view import RunView
 from midstream.integrations.temporal._workflow import ANSWER, MESSAGE
 
 Output = TypeVar("Output", default=Any)
@@ -46,19 +40,22 @@ class DurableRun(Generic[Output]):
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         """The events from the start, and then as they come. A failure is raised after `finish`."""
-        journal, steps = Journal(self._client, self.id), []
+        view = RunView(followed=True)
         with self._known():
-            async with aclosing(self._events(journal)) as events:
+            async with aclosing(self._events(view)) as events:
                 async for event in events:
-                    if event.type == "step_finish":
-                        steps.append(event.step)
                     yield event
-        checkpoint = from_cells(journal.cells)
-        checkpoint.abandon()
-        result = await self._result(checkpoint, steps, journal.compacted)
+        reason, failure = view.stop_reason, view.error
+        for event in [*view.withdrawal(), *view.timeline.stop(view.posts.messages().values())]:
+            yield event
+        result = await view.timeline.result()
+        value = await self._object(view, result.text) if reason == "done" else None
+        result = replace(
+            result, stop_reason="cancelled" if reason in (None, "paused") else reason, object=value
+        )
         yield FinishEvent(result)
-        if checkpoint.error:
-            error = as_error(checkpoint.error)
+        if failure:
+            error = read_error(failure)
             error.result = result
             raise error
 
@@ -69,103 +66,89 @@ class DurableRun(Generic[Output]):
         assert last.type == "finish"
         return last.result
 
-    async def pending(self) -> list[ApprovalRequiredEvent | HumanInputRequiredEvent]:
-        """The questions and approvals that wait for an answer now."""
-        checkpoint, _ = await self._latest()
-        return checkpoint.unanswered()
+    async def pending(self) -> list[OpenRequest]:
+        """The requests that wait for an answer now."""
+        waiting, _ = await self._waiting()
+        return [*waiting.values()]
 
     async def send(self, prompt: Prompt) -> None:
         """Add a user's message before the next request. Raises `UsageError` once the run has ended."""
-        message = as_data(prompt_message(prompt))
-        check_payload("The message", len(json.dumps(message)))
+        post = message_post(prompt_message(prompt))
         with self._known():
             execution = (await self._handle.describe()).run_id
-        await self._signal(execution, MESSAGE, f"{SENT}{uuid4()}", message)
+        await self._signal(execution, MESSAGE, post)
 
-    async def answer(self, invocation_id: str, text: str) -> None:
-        """Answer a `human_input_required` event."""
-        if not isinstance(text, str):
-            raise UsageError(f"A question is answered with a string; got {text!r}.")
-        await self._settle(invocation_id, "human_input_required", text)
+    async def answer(self, invocation_id: str, text: Any) -> None:
+        """Answer a `human_input_required` event, or give a `result_required` one its value."""
+        await self._settle(invocation_id, text, is_approval=False)
 
-    async def approve(self, invocation_id: str) -> None:
-        """Let the call of an `approval_required` event run."""
-        await self._settle(invocation_id, "approval_required", True)
+    async def approve(self, invocation_id: str, parameters: dict[str, Any] | None = None) -> None:
+        """Let the call of an `approval_required` event run, with other `parameters` if they are given."""
+        await self._settle(invocation_id, Approve(parameters), is_approval=True)
 
-    async def deny(self, invocation_id: str) -> None:
-        """Refuse the call of an `approval_required` event."""
-        await self._settle(invocation_id, "approval_required", False)
+    async def deny(self, invocation_id: str, reason: str = "") -> None:
+        """Refuse the call of an `approval_required` event. The model reads the reason."""
+        await self._settle(invocation_id, str(reason or ""), is_approval=True)
 
     async def cancel(self) -> None:
         """Ask for the run to stop. `result()` waits until it has."""
         with self._known():
             await self._handle.cancel()
 
-    async def _events(self, journal: Journal) -> AsyncGenerator[Event, None]:
-        latest, reader = await self._handle.describe(), EventReader()
-        async with aclosing(journal.follow(latest.run_id, from_the_start=True)) as entries:
-            async for entry in entries:
-                for event in reader.read(entry):
+    async def _events(self, view: RunView) -> AsyncGenerator[Event, None]:
+        latest = await self._handle.describe()
+        async with aclosing(
+            Reader(self._client, self.id).follow(latest.run_id, from_the_start=True)
+        ) as items:
+            async for item in items:
+                for event in view.read(item):
                     yield event
-        for event in reader.read(map(as_data, from_cells(journal.cells).abandon())):
+        for event in view.catch_up():
             yield event
 
-    async def _result(self, checkpoint: Checkpoint, steps: list[Step], compacted: Any) -> RunResult[Output]:
-        value: Any = None
-        if checkpoint.object_json and self._output is not None:
-            value = await output_type(self._output).validate(checkpoint.object_json, keep_elements=True)
-        new = TypeAdapter(list[Message]).validate_python(compacted) if compacted else []
-        new = [*new, *checkpoint.history.messages[checkpoint.first_new :]][checkpoint.began_in_step :]
-        return RunResult(
-            checkpoint.stop_reason or "cancelled",
-            checkpoint.text,
-            value,
-            [result for step in steps for result in step.results],
-            checkpoint.usage,
-            steps,
-            checkpoint.history,
-            [],
-            lambda: checkpoint.cost,
-            [part for message in new for part in message.parts if isinstance(part, Citation)],
-            new,
-        )
+    async def _object(self, view: RunView, text: str) -> Any:
+        if self._output is None:
+            return None
+        output = output_type(self._output)
+        if view.checkpoint:
+            return await output.validate(view.checkpoint.cells["object_json"], keep_elements=True)
+        return await read_answer(output, text)
 
-    async def _latest(self) -> tuple[Checkpoint, str]:
-        journal = Journal(self._client, self.id)
+    async def _waiting(self) -> tuple[dict[str, OpenRequest], str]:
+        """The requests by their keys, and the execution that they were read from."""
         with self._known():
-            description = await self._handle.describe()
-            await journal.load(description.run_id)
-        checkpoint = from_cells(journal.cells)
-        if description.close_time:
-            checkpoint.abandon()
-        return checkpoint, description.run_id
+            latest = await self._handle.describe()
+            if latest.close_time:
+                return {}, latest.run_id
+            items = await Reader(self._client, self.id).load(latest.run_id)
+        return RunView.of(items).unanswered(), latest.run_id
 
-    async def _settle(self, invocation_id: str, event_type: str, answer: str | bool) -> None:
-        checkpoint, execution = await self._latest()
-        waiting = {request.invocation_id: request for request in checkpoint.unanswered()}
-        if invocation_id not in waiting:
+    async def _settle(self, invocation_id: str, given: object, *, is_approval: bool) -> None:
+        waiting, execution = await self._waiting()
+        keys = {request.invocation_id: key for key, request in waiting.items()}
+        if invocation_id not in keys:
             raise UsageError(
                 f"The run {self.id!r} has no open request with the id {invocation_id!r}: it is unknown, or "
-                f"already answered. Open: {', '.join(map(repr, waiting)) or 'none'}."
+                f"already answered. Open: {', '.join(map(repr, keys)) or 'none'}."
             )
-        if waiting[invocation_id].type != event_type:
-            way = "answer" if event_type == "approval_required" else "approve or deny"
-            raise UsageError(f"The request {invocation_id!r} is of the other kind. Use {way}.")
-        key = answer_key(checkpoint, checkpoint.answer_id(waiting[invocation_id]))
+        wait = WAIT_OF_REQUEST[waiting[keys[invocation_id]].type]
+        if is_approval != (wait == "approval"):
+            way = "answer" if is_approval else "approve or deny"
+            raise UsageError(f"The request {invocation_id!r} is of another kind. Use {way}.")
+        post = answer_post(keys[invocation_id], Answer.of(wait, invocation_id, given))
         # Two people can answer at once. The first in the journal counts, and the other must know.
-        if await self._signal(execution, ANSWER, key, answer) != answer:
+        if await self._signal(execution, ANSWER, post) != post:
             raise UsageError(f"The request {invocation_id!r} had just been given another answer.")
 
-    async def _signal(self, execution: str, name: str, key: str, value: object) -> object:
-        """Gives the cell of that key, once a worker could read it."""
-        journal = Journal(self._client, self.id)
+    async def _signal(self, execution: str, name: str, post: Post) -> Post | None:
+        """Gives the first post for that key, once a worker could read it."""
         with self._known(f"The run {self.id!r} has ended, so the {name} was not sent. {_GO_ON}"):
-            await self._handle.signal(name, args=[key, value])
-        async with aclosing(journal.follow(execution, from_the_start=False)) as entries:
-            async for _ in entries:
-                if key in journal.cells:
-                    break
-        return journal.cells.get(key)
+            await self._handle.signal(name, args=[*post])
+        async with aclosing(Reader(self._client, self.id).follow(execution, from_the_start=False)) as items:
+            async for item in items:
+                if isinstance(item, Post) and item.key == post.key:
+                    return item
+        return None
 
     @contextmanager
     def _known(self, otherwise: str = "") -> Iterator[None]:

@@ -34,7 +34,7 @@ class RunWorkflow:
         """Being in the event history is all that an entry is for."""
 
     @workflow.signal(name=ANSWER)
-    def answer(self, key: str, answer: str | bool) -> None:
+    def answer(self, key: str, answer: Any) -> None:
         self._answered = True
 
     @workflow.signal(name=MESSAGE)
