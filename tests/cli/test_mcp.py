@@ -9,7 +9,7 @@ import pytest
 from cli.program import CTRL_D, ENTER
 from support.server import Call
 
-pytestmark = [pytest.mark.real, pytest.mark.usefixtures("mcp")]
+pytestmark = [pytest.mark.real, pytest.mark.timeout(180), pytest.mark.usefixtures("mcp")]
 
 SERVER = '''
 import os, sys

@@ -2,18 +2,18 @@
 
 import json
 import sys
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from rich.console import RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from midstream import Gadget, UsageError, model_catalog
 from midstream._cli.agent.coding_agent import open_coding_agent
 from midstream._cli.display.screen import Screen
+from midstream._cli.display.tables import columns, gadget_rows
 from midstream._cli.folders import config_path
 from midstream._cli.process.lifecycle import Code, warn
 from midstream._cli.settings import load_settings
@@ -68,20 +68,6 @@ async def run_gadget(name: str, words: list[str], flags: Mapping[str, Any]) -> C
         return Code.FAILED
     print((visible(result.text) if sys.stdout.isatty() else result.text).removesuffix("\n"))
     return Code.DONE
-
-
-def gadget_rows(gadgets: Iterable[Gadget]) -> list[tuple[str, str]]:
-    return [(gadget.name, gadget.description.partition("\n")[0]) for gadget in gadgets]
-
-
-def columns(rows: Iterable[Sequence[str]]) -> Table:
-    table = Table.grid(padding=(0, 2))
-    for first, *others in rows:
-        table.add_row(
-            Text(visible(first), "bold"), *(Text(visible(cell), overflow="fold") for cell in others)
-        )
-    table.columns[0].no_wrap = True
-    return table
 
 
 def _show(*parts: RenderableType) -> None:

@@ -9,8 +9,7 @@ from typing import Any
 from rich.text import Text
 
 from midstream import Event, GadgetCall, GadgetError, GadgetResult, Hook, Request, Run
-from midstream._cli.agent.coding_agent import CodingAgent
-from midstream._cli.approval.policy import Question
+from midstream._cli.approval.policy import Policy, Question
 from midstream._cli.display.calls import indented, is_foldable, proposal, script_of
 from midstream._cli.display.run_view import RunView
 from midstream._cli.text import visible
@@ -32,9 +31,10 @@ class Approver(Hook):
 
     _judges_scripts = False
 
-    def __init__(self, view: RunView, coding: CodingAgent, *, is_there: bool) -> None:
+    def __init__(self, view: RunView, policy: Policy, *, is_there: bool, fail_on_deny: bool) -> None:
         self.denied: str | None = None  # the gadget of the first call that was
-        self._view, self._coding, self._is_there = view, coding, is_there
+        self._view, self._policy = view, policy
+        self._is_there, self._fail_on_deny = is_there, fail_on_deny
         self._floor = asyncio.Lock()
         self._unsettled: dict[str, tuple[GadgetCall, asyncio.Event]] = {}
         self._bound_to_fail: dict[str, str] = {}
@@ -53,7 +53,7 @@ class Approver(Hook):
             self._askers[event.question] = event.call.gadget_name
         elif event.type == "gadget_result" and event.result.invocation_id in self._unsettled:
             self._unsettled.pop(event.result.invocation_id)[1].set()
-            if self._coding.settings.fail_on_deny and self.denied:
+            if self._fail_on_deny and self.denied:
                 self._stop()
 
     def before_call(self, call: GadgetCall) -> GadgetResult | None:
@@ -90,7 +90,7 @@ class Approver(Hook):
             return (await self._view.keyboard.ask("  Answer: ", self._view.screen)).strip()
 
     async def _verdict(self, call: GadgetCall) -> bool | str:
-        policy = self._coding.policy
+        policy = self._policy
         is_ours = call.invocation_id in self._unsettled  # and not a sub-agent's
         if is_ours:
             await self._turn_of(call)
@@ -101,7 +101,7 @@ class Approver(Hook):
                 return True
             if not self._is_there:
                 return _NOBODY_TO_APPROVE.format(question.instead)
-            diff = await asyncio.to_thread(self._coding.workspace.preview, call) if is_built_in else None
+            diff = await asyncio.to_thread(policy.workspace.preview, call) if is_built_in else None
             return await self._decide(call, diff, question)
 
     async def _turn_of(self, call: GadgetCall) -> None:
@@ -128,7 +128,7 @@ class Approver(Hook):
                 self._view.screen.print(indented(Text(" · ".join(choices), "dim")))
                 answer = await self._answer()
             if answer["always"] and always:
-                self._coding.policy.always.add(always)
+                self._policy.always.add(always)
             if not answer["view"]:
                 return bool(answer["yes"] or answer["always"]) or answer["reason"] or False
             is_folded = False

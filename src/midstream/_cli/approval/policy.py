@@ -32,7 +32,7 @@ class Policy(Hook):
 
     def __init__(self, workspace: Workspace, allowed: list[Rule], denied: list[Rule], *, yes: bool) -> None:
         self.always: set[Always] = set()  # for one chat
-        self._workspace, self._allowed, self._denied, self._yes = workspace, allowed, denied, yes
+        self.workspace, self._allowed, self._denied, self._yes = workspace, allowed, denied, yes
         self._allowed_paths = PathGlobs(Path.cwd(), globs(allowed))
         self._denied_paths = [
             (rule, PathGlobs(Path.cwd(), [rule.path], ignore_case=True)) for rule in denied if rule.path
@@ -52,7 +52,7 @@ class Policy(Hook):
 
     def guarded(self, gadget: Gadget) -> Gadget:
         """The gadget, asking for approval only where no rule gives it."""
-        is_built_in = any(gadget.execute == own.execute for own in self._workspace)
+        is_built_in = any(gadget.execute == own.execute for own in self.workspace)
         if is_built_in:
             self._built_in.add(gadget.name)
         asks_as_it_is = gadget.read_only or gadget.name == "StopCommand"
@@ -62,7 +62,7 @@ class Policy(Hook):
 
         def needs_approval(parameters: dict[str, Any]) -> bool:
             call = GadgetCall(gadget.name, parameters, "")
-            return bool(self._workspace.caution(call) or self.question(call, is_built_in=is_built_in))
+            return bool(self.workspace.caution(call) or self.question(call, is_built_in=is_built_in))
 
         return gadget.with_options(needs_approval=needs_approval)
 
@@ -78,15 +78,15 @@ class Policy(Hook):
     def question(self, call: GadgetCall, *, is_built_in: bool) -> Question | None:
         """What to ask about a call that needs approval. None if it may run."""
         line = CommandLine.of(call.parameters) if is_built_in and call.gadget_name == "RunCommand" else None
-        caution = self._workspace.caution(call)  # also for a sub-agent's gadget of the same name
+        caution = self.workspace.caution(call)  # also for a sub-agent's gadget of the same name
         if caution and caution.kind == "secret":
             is_named = line and any(_names_all(rule, line, caution.paths) for rule in self._allowed)
             return None if is_named else _about_secrets(caution.paths)
         if not is_built_in and (
-            secrets := [*filter(self._workspace.withholds, _paths_among(call.parameters))]
+            secrets := [*filter(self.workspace.withholds, _paths_among(call.parameters))]
         ):
             return _about_secrets(secrets)
-        if self._yes or (line and self._workspace.sandbox):
+        if self._yes or (line and self.workspace.sandbox):
             return None
         if caution:
             return self._outside(caution.paths[-1], str(caution))
@@ -98,7 +98,7 @@ class Policy(Hook):
         always = Always.of(call, is_command=bool(line))
         is_allowed = (
             always in self.always
-            or (is_built_in and self._workspace.sandbox)
+            or (is_built_in and self.workspace.sandbox)
             or any(rule.names(call.gadget_name) or (line and rule.begins(line)) for rule in self._allowed)
             or (not line and paths and all(map(self._allowed_paths.matches, paths)))
         )
@@ -106,7 +106,7 @@ class Policy(Hook):
 
     def _paths(self, call: GadgetCall) -> list[Path]:
         to_be_made = CommandLine.of(call.parameters).paths() if call.gadget_name == "RunCommand" else []
-        return [*self._workspace.paths(call), *to_be_made]
+        return [*self.workspace.paths(call), *to_be_made]
 
     def _outside(self, path: Path, warning: str) -> Question | None:
         if any(always.folder and path.is_relative_to(always.folder) for always in self.always):

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from midstream import History, UsageError
 from midstream._cli.chat.saved import Chats
 from midstream._cli.display.screen import Screen
-from midstream._cli.listings import columns
+from midstream._cli.display.tables import columns
 from midstream._cli.process.lifecycle import Code, warn
 from midstream._cli.text import visible_json
 

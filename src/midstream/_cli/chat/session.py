@@ -15,7 +15,6 @@ from midstream._cli.approval.approver import Approver
 from midstream._cli.chat.mentions import Part
 from midstream._cli.chat.saved import Chats
 from midstream._cli.chat.steering import Steering
-from midstream._cli.chat.undo import checkpoints_here
 from midstream._cli.display.calls import indented
 from midstream._cli.display.keyboard import Keyboard
 from midstream._cli.display.pipes import EventLines, FinalAnswer, StreamedAnswer
@@ -44,9 +43,8 @@ class Session:
     def __init__(self, settings: Settings, schema: dict[str, Any] | None, stack: AsyncExitStack) -> None:
         self._settings, self._schema, self._stack, self._stdout = settings, schema, stack, sys.stdout
         self.coding: CodingAgent | None = None
-        self.chats, self.checkpoints = Chats(), checkpoints_here()
+        self.chats = Chats()
         stack.push_async_callback(self.chats.aclose)
-        stack.push_async_callback(self.checkpoints.aclose)
         self.saved, self.keyboard = self.chats.new(), Keyboard()
         self.results: list[RunResult[Any]] = []
         self.enclosed: list[Part] = []  # goes before the next message
@@ -59,7 +57,11 @@ class Session:
         return bool(self.coding and self.coding.is_planning)
 
     async def equip(self, *, is_chat: bool) -> None:
-        can_ask = self.screen.can_ask
+        """Make it a session of the coding agent."""
+        from midstream._cli.chat.undo import checkpoints_here
+
+        self.checkpoints, can_ask = checkpoints_here(), self.screen.can_ask
+        self._stack.push_async_callback(self.checkpoints.aclose)
         self.coding = await self._stack.enter_async_context(
             open_coding_agent(
                 self._settings, can_ask=can_ask, trusts=self._trusts if can_ask else None, is_chat=is_chat
@@ -82,7 +84,9 @@ class Session:
         )
         steering = Steering(self.keyboard, view)
         agent = self.agent.with_options(hooks=[*self.agent.hooks, steering, *self._outputs(view)])
-        approver = self.coding and Approver(view, self.coding, is_there=self.screen.can_ask)
+        approver = self.coding and Approver(
+            view, self.coding.policy, is_there=self.screen.can_ask, fail_on_deny=self._settings.fail_on_deny
+        )
         if approver:
             hooks = [approver, self.checkpoints.turn(self.saved.id, typed), *agent.hooks]
             agent = agent.with_options(hooks=hooks, approve=approver.approve, ask_human=approver.answer)

@@ -17,7 +17,7 @@ from midstream._cli.chat.undo import step
 from midstream._cli.display.calls import diff_lines
 from midstream._cli.display.recap import recent_turns
 from midstream._cli.display.run_view import totals
-from midstream._cli.listings import columns, gadget_rows
+from midstream._cli.display.tables import columns, gadget_rows
 from midstream._cli.settings import load_image, parse_reasoning
 from midstream._cli.text import counted, nearest
 from midstream.gadgets import Workspace
