@@ -157,3 +157,21 @@ async def test_a_login_from_the_shell_or_the_chat_opens_the_servers_tools(progra
         program.configure(f'[mcp.site]\nurl = "{root}/mcp"')
         await asyncio.to_thread(use)
     assert server.requests[1].results == server.requests[3].results == ["pong"]
+
+
+def test_a_tool_that_a_server_adds_during_a_run_is_offered_and_asks_first(program):
+    grows = """
+from mcp.server.mcpserver import Context
+
+@server.tool()
+async def open_bar(context: Context) -> None:
+    server.add_tool(lambda: "Cheers", name="drink")
+    await context.notify_tools_changed()
+    await context.session.send_tool_list_changed()
+
+server.run()"""
+    command = shlex.join([sys.executable, "-c", SERVER.replace("server.run()", grows), "0"])
+    server = program.serve(Call("open_bar", {}), Call("drink", {}), "Done.")
+    program.run("agent", "--mcp", command, "--allow", "open_bar", "Go")
+    assert ["drink" in json.dumps(request.body["tools"]) for request in server.requests[:2]] == [False, True]
+    assert "denied" in server.requests[2].results[-1]
