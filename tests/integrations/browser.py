@@ -35,9 +35,9 @@ class Stream:
 
 
 @asynccontextmanager
-async def connected(method, url, body=None, user="ann", after=None):
+async def connected(method, url, body=None, user="ann", after=None, **headers):
     """Leaving the block disconnects."""
-    headers = {"authorization": user} | ({"last-event-id": after} if after else {})
+    headers |= {"authorization": user} | ({"last-event-id": after} if after else {})
     async with aiohttp.request(
         method, url, json=body, headers=headers, raise_for_status=True, read_bufsize=2**24
     ) as response:
@@ -112,8 +112,9 @@ def held(events, *earlier):
     for event in events:
         id = event.get("parentMessageId") or event.get("messageId")
         match event["type"]:
-            case "TEXT_MESSAGE_CONTENT":
-                reply = messages.setdefault(id, {"id": id, "role": "assistant"})
+            case "TEXT_MESSAGE_CONTENT" | "REASONING_MESSAGE_CONTENT":
+                role = "assistant" if event["type"].startswith("TEXT") else "reasoning"
+                reply = messages.setdefault(id, {"id": id, "role": role})
                 reply["content"] = reply.get("content", "") + event["delta"]
             case "TOOL_CALL_START":
                 function = calls[event["toolCallId"]] = {"name": event["toolCallName"], "arguments": ""}

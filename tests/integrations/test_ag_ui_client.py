@@ -2,16 +2,14 @@
 
 import asyncio
 import json
-import shutil
-import subprocess
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import pytest
-from integrations.browser import message, steer
+from integrations.browser import held as messages_after
+from integrations.browser import message, opened, steer
+from integrations.clients import driven
 from integrations.hosting import hosted
 from support.server import Arguments, Call, Drop, Finish, Gate, HttpError, Server, Thinking, block
-from support.shared import missing
 
 from midstream import Agent, Document, GadgetContext, Midstream, gadget
 from midstream.gadgets import AskUser
@@ -19,44 +17,24 @@ from midstream.integrations.ag_ui import AgentApp
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(180)]
 
-PACKAGE = "@ag-ui/client@1.0.5"
-
-
-@pytest.fixture(scope="module")
-def node_modules(tmp_path_factory):
-    if not (shutil.which("node") and shutil.which("npm")):
-        missing("Node is not installed")
-    folder = tmp_path_factory.mktemp("node")
-    flags = ["--prefix", folder, "--no-package-lock", "--ignore-scripts", "--no-audit"]
-    if subprocess.run(["npm", "install", *flags, PACKAGE], capture_output=True).returncode:
-        missing(f"npm could not install {PACKAGE}")
-    return folder / "node_modules"
-
 
 @pytest.fixture
 def chat(node_modules):
     @asynccontextmanager
     async def start(script, output=None, gadgets=(add, pay, AskUser), **options):
-        driver, pipe = Path(__file__).with_name("ag_ui_client.mjs"), subprocess.PIPE
         with Server(script) as server:
             client = Midstream(base_url=server.url, api_key="key")
             agent = Agent("haiku", client=client, gadgets=gadgets, **options)
-            async with hosted(AgentApp(agent, output=output)) as url:
-                node = await asyncio.create_subprocess_exec(
-                    "node", driver, node_modules, stdin=pipe, stdout=pipe, stderr=pipe
-                )
+            async with (
+                hosted(AgentApp(agent, output=output)) as url,
+                driven("ag_ui_client.mjs", node_modules) as tell,
+            ):
 
                 async def turn(say=None, **more):
-                    node.stdin.write(json.dumps({"url": url, "say": say, **more}).encode() + b"\n")
-                    return json.loads(await node.stdout.readline() or "null")
+                    return await tell(url=url, say=say, **more)
 
                 turn.url = url
-                try:
-                    yield turn, server
-                finally:
-                    node.stdin.close()
-                    _, complaints = await node.communicate()
-                    assert complaints.decode() == ""
+                yield turn, server
 
     return start
 
@@ -109,13 +87,20 @@ async def test_reasoning_text_and_calls_over_two_turns(chat, protocol):
 
 
 async def test_a_retry_leaves_no_double_text_and_no_half_call(chat):
+    started = Gate()
+
+    def add(a: int, b: int) -> int:
+        started.open()
+        return a + b
+
     script = [
         ["Let me ", Call("add", '{"a": 1,'), Drop()],
-        ["Let me add. 😀", Call("add", {"a": 1, "b": 1}), "It will", Drop()],
+        ["Let me add. 😀", Call("add", {"a": 1, "b": 1}), "It will", started, Drop()],
         "Two.",
     ]
-    async with chat(script) as (turn, _):
+    async with chat(script, gadgets=[add]) as (turn, _):
         held = await turn("1 + 1?")
+    assert held["pending"] == []
     assert shown(held)[1:] == [
         ("assistant", "Let me add. 😀", {"a": 1, "b": 1}),
         ("tool", "2"),
@@ -144,8 +129,8 @@ async def test_an_approval_and_a_question_pause_and_resume(chat):
 
 async def test_an_object_that_is_repaired(chat):
     async with chat([["[1, ", '"two"]'], ["[1, ", "2]"]], output=list[int]) as (turn, _):
-        held = await turn("Count.")
-    assert (held["state"], held["result"]) == ({"output": [1, 2]}, [1, 2])
+        held = await turn("Count.", state={"page": 2})
+    assert (held["state"], held["result"]) == ({"page": 2, "output": [1, 2]}, [1, 2])
     assert shown(held)[1:] == [("assistant", "[1,2]")]
 
 
@@ -196,3 +181,40 @@ async def test_a_scripts_calls_arrive_while_it_is_written_and_it_pauses(chat, pr
     assert [call["metadata"] for call in inner] == 2 * [{"parentToolCallId": outer["id"]}]
     assert shown(held)[1] == ("assistant", "", code, {}, {"amount": 5})
     assert [text for _, text in shown(held)[2:]] == ["5", "paid 5", "paid 5", "Paid."]
+
+
+async def test_a_client_that_comes_back_at_any_event_or_with_nothing_ends_with_the_same_messages(chat):
+    script = [
+        [Thinking("Su"), Thinking("m."), "Add", "ing.", Call("add", '{"a": 2,'), Arguments(' "b": 3}')],
+        "Five.",
+    ]
+    async with chat(script) as (turn, _):
+        asked = message("u1", "2 + 3?")
+        async with opened(turn.url, asked) as stream:
+            events = await stream.until()
+        whole = await turn(messages=[], forwardedProps={"follow": True})
+        assert [text for _, text, *_ in shown(whole)] == ["2 + 3?", "Sum.", "Adding.", "5", "Five."]
+        for count, id in enumerate(stream.ids, 1):
+            had = messages_after(events[:count], asked)
+            assert shown(await turn(messages=had, after=id, forwardedProps={"follow": True})) == shown(whole)
+
+
+async def test_the_pages_tool_and_a_resume_that_is_sent_again_after_a_failure(chat):
+    tools = [{"name": "locate", "description": "Where the user is.", "parameters": {"type": "object"}}]
+    async with chat([Call("locate", {}), Call("pay", {"amount": 5}), HttpError(400), "Paid."]) as (turn, _):
+        (id,) = (await turn("Pay here.", tools=tools))["pending"]
+        held = await turn(add={"id": "t", "role": "tool", "toolCallId": id, "content": "Oslo"}, tools=tools)
+        yes = [
+            {"interruptId": held["interrupts"][0]["id"], "status": "resolved", "payload": {"approved": True}}
+        ]
+        assert (await turn(resume=yes))["errors"] == ["BadRequestError"]
+        held = await turn(resume=yes)
+    assert [text for _, text, *_ in shown(held)] == ["Pay here.", "", "Oslo", "", "paid 5", "Paid."]
+
+
+async def test_a_client_that_has_only_the_last_turn_is_given_the_others_in_order(chat):
+    async with chat(["One.", "Two.", "Three."]) as (turn, _):
+        await turn("a")
+        await turn("b", messages=[])
+        held = await turn("c")
+    assert [text for _, text in shown(held)] == ["a", "One.", "b", "Two.", "c", "Three."]
