@@ -38,6 +38,8 @@ from midstream._store.tables import Head, Name, Post, Status
 from midstream._store.watcher import Watch
 
 _WRITE_SECONDS = 0.2  # what nobody waits for, such as text, is written this often
+# Each write costs as much as several chunks, so a process with many runs writes their text less often.
+_TEXT_WRITES_A_SECOND, _LONGEST_WRITE_SECONDS = 500, 2.0
 _TITLE_CHARACTERS = 100
 _ANSWERS_KEPT = 1_000
 # A snapshot is written once it would halve the reading of a log that is longer than this.
@@ -115,7 +117,8 @@ class StoreJournal:
             with self._lock:
                 self._batch.add_event(event)
         if self._timer is None:
-            self._write_soon(_WRITE_SECONDS)
+            spread = len(self._site.journals) / _TEXT_WRITES_A_SECOND
+            self._write_soon(min(max(spread, _WRITE_SECONDS), _LONGEST_WRITE_SECONDS))
         for listener in self.listeners:
             listener(Followed(self.position - self._is_ending, event, time.time()))
 
