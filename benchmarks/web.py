@@ -2,9 +2,9 @@
 
     python benchmarks/web.py [--streams 1000] [--rate 10] [--seconds 4] [--rounds 3] [--tiny]
 
-Each app runs under uvicorn in a process of its own, and gets the same paced chunks from inside that process. The
-bare one only sends each as an event. A chunk's time is taken once all streams are open, and includes the store's
-threads. Rounds alternate, and medians are shown. It fails if a client misses a chunk.
+Each app runs under uvicorn in a process of its own, and gets the same paced chunks from inside that process.
+The bare one only sends each as an event. A chunk's time is taken once all streams are open, and includes the
+store's threads. Rounds alternate, and medians are shown. It fails if a client misses a chunk.
 """
 
 import argparse
@@ -33,7 +33,7 @@ WORD = "token "
 
 
 class Paced(ScriptedModel):
-    """Each reply has one chunk, waits until all streams are open, and then goes on until it is told to stop."""
+    """Each reply has one chunk, waits until all streams are open, and goes on until it is told to stop."""
 
     def __init__(self, rate):
         super().__init__([])
@@ -59,7 +59,9 @@ def new_app(name, model, folder):
         async for (delta,) in model.stream(None):
             if isinstance(delta, str):
                 event = json.dumps({"type": "TEXT_MESSAGE_CONTENT", "messageId": "m", "delta": delta})
-                await send({"type": "http.response.body", "body": f"data: {event}\n\n".encode(), "more_body": True})
+                await send(
+                    {"type": "http.response.body", "body": f"data: {event}\n\n".encode(), "more_body": True}
+                )
         await send({"type": "http.response.body", "body": b""})
 
     if name == "bare ASGI":
@@ -74,7 +76,8 @@ def serve(name, descriptor, rate, folder):
 
     async def measured(scope, receive, send):
         if scope["method"] == "POST":
-            return await app(scope, receive, send)
+            await app(scope, receive, send)
+            return
         model.is_over |= scope["path"] == "/end"
         if scope["path"] == "/begin":
             model.may_begin.set()
@@ -122,15 +125,24 @@ async def load(port, streams, seconds):
         return json.loads(received.partition(b"<")[2].partition(b">")[0])
 
     async def open_stream(id):
-        message = {"id": "m", "role": "user", "content": "Go on.", "parts": [{"type": "text", "text": "Go on."}]}
-        client = await connect(port, "POST /", {"id": id, "threadId": id, "runId": "r", "messages": [message]})
+        message = {
+            "id": "m",
+            "role": "user",
+            "content": "Go on.",
+            "parts": [{"type": "text", "text": "Go on."}],
+        }
+        client = await connect(
+            port, "POST /", {"id": id, "threadId": id, "runId": "r", "messages": [message]}
+        )
         await client.opened
         return client
 
     clients = [await open_stream("first")]  # which pays for the imports
     before, *_ = await figures()
     for start in range(1, streams, 50):
-        clients += await asyncio.gather(*(open_stream(str(n)) for n in range(start, min(start + 50, streams))))
+        clients += await asyncio.gather(
+            *(open_stream(str(n)) for n in range(start, min(start + 50, streams)))
+        )
     opened, *_ = await figures("/begin")
     await asyncio.sleep(seconds / 4)
     first = await figures()
@@ -145,9 +157,14 @@ async def load(port, streams, seconds):
 
 
 def measure(name, options):
-    with socket.create_server(("127.0.0.1", 0), backlog=4_096) as listener, tempfile.TemporaryDirectory() as folder:
+    with (
+        socket.create_server(("127.0.0.1", 0), backlog=4_096) as listener,
+        tempfile.TemporaryDirectory() as folder,
+    ):
         given = json.dumps([name, listener.fileno(), options.rate, folder])
-        with subprocess.Popen([sys.executable, __file__, "--serve", given], pass_fds=[listener.fileno()]) as worker:
+        with subprocess.Popen(
+            [sys.executable, __file__, "--serve", given], pass_fds=[listener.fileno()]
+        ) as worker:
             try:
                 work = load(listener.getsockname()[1], options.streams, options.seconds)
                 return asyncio.run(asyncio.wait_for(work, 300))
@@ -168,18 +185,22 @@ def main():
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(options.streams + 200, hard)), hard))
     if options.serve:
-        return serve(*json.loads(options.serve))
+        serve(*json.loads(options.serve))
+        return
     if options.tiny:
         options.streams, options.seconds, options.rounds = 10, 0.4, 1
     names = [APPS[0], *options.apps]
     rounds = [[measure(name, options) for name in names] for _ in range(options.rounds)]
-    medians = [[statistics.median(column) for column in zip(*runs, strict=True)] for runs in zip(*rounds, strict=True)]
+    medians = [
+        [statistics.median(column) for column in zip(*runs, strict=True)]
+        for runs in zip(*rounds, strict=True)
+    ]
     rows = [
         [name, number(chunk), f"{chunk / medians[0][0]:.2f}", number(stream), f"{rate:,.0f}"]
         for name, (chunk, stream, rate) in zip(names, medians, strict=True)
     ]
     print(f"{options.streams:,} streams, each asking for {options.rate:g} chunks a second\n")
-    print(table(["", "µs of CPU for a chunk", "× bare", "ms to open and close", "chunks a second"], rows))
+    print(table(["", "µs of CPU for a chunk", "times bare", "ms to open and close", "chunks a second"], rows))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ def request(peer="127.0.0.1", host="localhost:8000", header="accept", version="1
         request("::1", "[::1]:80"),
         request("::ffff:127.0.0.1", "127.0.0.1"),
         request(host="LOCALHOST"),
+        request("testclient", "testserver"),
+        {"headers": []},  # a call in this process
     ],
 )
 async def test_this_machine_is_answered(scope):
@@ -36,6 +38,7 @@ async def test_this_machine_is_answered(scope):
         *(request(header=name) for name in ("forwarded", "via", "X-Forwarded-For", "x-real-ip", "host")),
         request(header="cf-connecting-ip"),
         request(version="1.0"),
+        request("testclient", header="x-forwarded-for"),
     ],
 )
 async def test_others_are_answered_only_when_the_program_says_so(scope):

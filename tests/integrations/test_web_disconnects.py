@@ -1,6 +1,7 @@
 """A disconnect tears nothing and starts nothing, and a client that comes back misses no event."""
 
 import asyncio
+import json
 
 import pytest
 from integrations.browser import (
@@ -15,6 +16,7 @@ from integrations.browser import (
     opened,
     post,
     resolved,
+    run_input,
     text_of,
     values,
 )
@@ -108,6 +110,36 @@ async def test_a_reload_during_an_approved_call_follows_it_to_the_end(desk):
         desk.answered.set()
         assert text_of(await again.until()) == "Done."
     assert desk.done == ["sent", "booked"]
+
+
+async def test_a_message_whose_client_leaves_at_once_is_stored_and_not_yet_answered(desk):
+    app, inbox = desk.app(["Hi."]), asyncio.Queue()
+    for received in (
+        {"type": "http.request", "body": json.dumps(run_input()).encode()},
+        {"type": "http.disconnect"},
+    ):
+        inbox.put_nowait(received)
+    headers = [(b"content-type", b"application/json"), (b"authorization", b"ann")]
+    await app({"type": "http", "method": "POST", "headers": headers}, inbox.get, asyncio.Queue().put)
+    await desk.let_go.wait()
+    assert desk.model.requests == []
+    assert [each["content"] for each in held(await follow(await desk.serve()))] == ["Hello.", "Hi."]
+
+
+async def test_a_suspended_sub_agent_goes_on_where_it_was(desk):
+    clerk = (
+        desk.app([call("refund"), call("mail"), "Clerk."])
+        .agent.with_options(hooks=[])
+        .as_gadget(name="clerk")
+    )
+    agent = Agent(ScriptedModel([call("clerk", {"task": "Go."}), "Done."]), gadgets=[clerk], hooks=[desk])
+    desk.app = lambda: AgentApp(agent, store=Store(desk.path), authenticate=by_header)
+    await desk.leave(await desk.serve(), "TOOL_CALL_END")
+    desk.answered.set()
+    await desk.let_go.wait()
+    assert desk.done == ["sent", "booked"]
+    events = await follow(await desk.serve())
+    assert (values(events, "TOOL_CALL_RESULT", "content"), desk.done[2:]) == (["Clerk."], ["mailed"])
 
 
 async def test_a_detached_run_goes_on_regardless(desk):

@@ -252,6 +252,44 @@ async def test_a_pages_tool_cannot_shadow_or_answer_the_agents(shop):
     assert texts((await fetch(url, id="thread"))["messages"])[-1] == "Done."
 
 
+async def test_a_pages_tools_follow_the_conversation_through_hand_offs(shop):
+    back = Agent.as_handoff(lambda: front, name="front")
+    billing = ScriptedModel([call("front")], protocol="native")
+    own = Gadget(name="zoom", description="Billing's.", execute=lambda: None)
+    model = ScriptedModel([call("billing"), "Back."], protocol="native")
+    front = Agent(model, gadgets=[Agent(billing, gadgets=[back, own]).as_handoff(name="billing")])
+    await post(await shop.host(AgentApp(front, store=shop.store)), tools=[tool("zoom"), tool("locate")])
+    offered = [
+        [s.name for s in r.gadgets if s.description == "The page's."]
+        for r in (*billing.requests, *model.requests)
+    ]
+    assert offered == [["locate"], ["zoom", "locate"], ["zoom", "locate"]]
+    assert (await shop.store.conversation("thread").history()).handoffs == ()
+
+
+async def test_a_message_for_a_pause_is_kept_and_shown_until_it_is_answered(shop):
+    url = await shop.serve([call("pay"), "Both done."])
+    resume = [resolved(*interrupts(await post(url)), approved=True)]
+    assert await steer(url, message("u2", "A receipt too.")) == 202
+    messages = (await fetch(url, id="thread"))["messages"]
+    assert texts(messages) == ["Hello.", "A receipt too."]
+    events = await post(url, *messages, resume=resume)
+    assert (shop.read[2:], len(held(events, *messages))) == ([["paid"], "A receipt too."], 5)
+
+
+async def test_a_script_shows_its_first_calls_and_the_one_that_asks(shop):
+    code = "for n in range(102):\n    await send(amount=n)\nawait pay()"
+    url = await shop.serve([call("RunScript", {"code": code}), "Done."], scripts=True)
+    events = await post(url)
+    assert (values(events, "TOOL_CALL_START", "toolCallName")[100:], len(custom(events, "script_call"))) == (
+        ["send", "pay"],
+        2,
+    )
+    (approval,) = interrupts(events)
+    events = await post(url, resume=[resolved(approval, approved=True)])
+    assert values(events, "TOOL_CALL_RESULT", "toolCallId")[0] == approval["toolCallId"]
+
+
 async def test_large_media_go_by_a_url_that_only_their_owner_can_fetch(shop):
     pdf, drawing = b"%PDF-1.4" + bytes(200_000), b"<svg>" + b" " * 200_000
     source = {"type": "data", "mimeType": "image/svg+xml", "value": base64.b64encode(drawing).decode()}

@@ -7,9 +7,10 @@ from dataclasses import replace
 from midstream import Document, GadgetResult, Image
 from midstream._core.excerpts import shorten
 from midstream.integrations._serving import HIDDEN
+from midstream.integrations._web.http import as_json
 from midstream.integrations._web.items import Attachment, Call
 
-_CHARACTERS = 2_000_000  # of results and media
+_CHARACTERS = 2_000_000  # of results and media, as JSON
 _INLINE_CHARACTERS = 100_000  # of one picture or PDF in base64
 _SHORT_RESULT = 1_000
 _CALLS_OF_SCRIPT = 100
@@ -35,9 +36,11 @@ class Allowance:
     def settle(self, call: Call, result: GadgetResult) -> None:
         """Give the call as much of its result as the page may see."""
         text = HIDDEN if result.unexpected and not self._shows_errors else result.text
-        if call.parent or len(text) > self._left:
+        if call.parent or len(as_json(text)) > self._left:
             text = shorten(text, _SHORT_RESULT + 1)
-        self._left -= len(text) + _CHARACTERS_OF_CALL + (len(str(call.parameters)) if call.parent else 0)
+        self._left -= (
+            len(as_json(text)) + _CHARACTERS_OF_CALL + (len(as_json(call.parameters)) if call.parent else 0)
+        )
         call.result = replace(result.with_text(text), attachments=())
         media = () if call.parent else result.attachments
         call.attachments = [self.attach(f"{call.id}.{n}", each) for n, each in enumerate(media)]

@@ -49,19 +49,14 @@ class Exchange:
         self._screen = server.screen(ask, address)
         self._frames: Frames | None = None
         self._held: Held | None = None
+        self._is_gone = False
 
     async def answer(self, cut: Cut | None, write: Write) -> None:
+        """Cancel it when the client leaves. What the request brought is stored all the same."""
+        acting = self._server.runs.spawn(self._act())
         try:
             try:
-                start, is_replay = await self._act()
-                try:
-                    await self._show(start, cut, write, is_replay=is_replay)
-                except LostCut:
-                    self._screen, self._frames = self._server.screen(self._ask, self._address), None
-                    await self._log.update()
-                    await self._show(
-                        self._server.replay_from(self._ask, self._log), None, write, is_replay=True
-                    )
+                await self._show_from(*await asyncio.shield(acting), cut, write)
             except _Told as told:
                 self._screen.fail(told.code, told.message)
             except Exception as error:
@@ -69,6 +64,8 @@ class Exchange:
                 self._screen.fail(type(error).__name__, self._failure(error))
             await write(self._last_words())
         finally:
+            self._is_gone = True
+            acting.add_done_callback(lambda done: done.cancelled() or done.exception())  # nobody can be told
             if self._held:
                 self._server.runs.leave(self._held, self._chat)
 
@@ -110,8 +107,9 @@ class Exchange:
         log = self._log
         if log.status == "running" or (log.status == "unfinished" and move.messages):
             await self._await_quiet()
-            await self._chat.cancel()
-            await log.update()
+            if log.status in ("running", "unfinished"):
+                await self._chat.cancel()
+            return False
         if move.back_to is not None:
             with_page_tools(self._server.agent, self._ask.tools)  # a bad one must not cost the turns
             said = [
@@ -121,7 +119,7 @@ class Exchange:
             ]
             await self._chat._rewind(said[move.back_to])
             await log.update()
-        return log.status != "running"
+        return True
 
     async def _await_quiet(self) -> None:
         log, looks = self._log, 0
@@ -142,6 +140,8 @@ class Exchange:
         hooks: list[Hook] = [] if self._server._shows_errors else [HideExceptions()]
         hooks += [Timeline()] if self._ask.wants_timeline else []
         held = self._held = self._server.runs.start(agent, self._log, move, self._caller.deps, hooks)
+        if self._is_gone:
+            self._server.runs.leave(held, self._chat)
         if position := await held.opened():
             if tools != kept:
                 await self._chat._set_notes(**{_TOOLS: tools or None})
@@ -153,11 +153,19 @@ class Exchange:
             raise _Told(type(error).__name__, self._failure(error))
         return None
 
+    async def _show_from(self, start: int, is_replay: bool, cut: Cut | None, write: Write) -> None:
+        try:
+            await self._show(start, cut, write, is_replay=is_replay)
+        except LostCut:
+            self._screen, self._frames = self._server.screen(self._ask, self._address), None
+            await self._log.update()
+            await self._show(self._server.replay_from(self._ask, self._log), None, write, is_replay=True)
+
     async def _show(self, start: int, cut: Cut | None, write: Write, *, is_replay: bool) -> None:
         log = self._log
         view = await self._server.view(log, start)
         frames = self._frames = Frames(view, self._screen, cut, is_replay=is_replay)
-        if self._held:
+        if self._held and not is_replay:
             await self._listen(self._held, view, frames, write)
         else:
             for record in log.records[start:]:

@@ -71,6 +71,7 @@ class Frames:
 
     def take_last(self) -> str:
         """With the frames that the screen ended on."""
+        self._cut = None
         self._text += [event(f"{self._view.position}.{n}", f) for n, f in enumerate(self._screen.frames, 1)]
         return self.take()
 

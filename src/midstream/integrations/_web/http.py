@@ -14,12 +14,19 @@ Send: TypeAlias = Callable[[MutableMapping[str, Any]], Awaitable[None]]
 Write: TypeAlias = Callable[[str], Awaitable[None]]
 Json: TypeAlias = dict[str, Any]
 
-# All in ASCII, so that no client takes U+2028 for the end of a line.
-as_json = json.JSONEncoder(separators=(",", ":"), default=str).encode
+_encode = json.JSONEncoder(separators=(",", ":"), default=str, allow_nan=False).encode
 
 _KEEP_ALIVE_SECONDS = 15  # proxies close a stream that is silent while a gadget works
 _STREAM = {"content-type": "text/event-stream", "x-accel-buffering": "no"}
 _PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+
+
+def as_json(value: object) -> str:
+    """All in ASCII, so that no client takes U+2028 for the end of a line."""
+    try:
+        return _encode(value)
+    except ValueError:  # JSON has no infinity
+        return _encode(json.loads(json.dumps(value, default=str), parse_constant=lambda _: None))
 
 
 def header(scope: Scope, name: str) -> str:

@@ -89,7 +89,7 @@ class Runs:
             run._driver.send(message)
         self._runs.add(run)
         held = Held(run, journal)
-        held.ended = self._spawn(self._see_through(run, log.chat))
+        held.ended = self.spawn(self._see_through(run, log.chat))
         return held
 
     def leave(self, held: Held, chat: Conversation) -> None:
@@ -97,7 +97,7 @@ class Runs:
         held.stop_listening()
         if not self._detached:
             held.run._driver.suspend()
-        self._spawn(self._note_leaving(held, chat))
+        self.spawn(self._note_leaving(held, chat))
 
     async def aclose(self) -> None:
         for run in self._runs:
@@ -107,9 +107,9 @@ class Runs:
         for run in self._runs:
             run.cancel()
         if self._tasks:
-            await asyncio.wait(self._tasks)
+            await asyncio.wait(self._tasks, timeout=_SECONDS_TO_CLOSE)
 
-    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
         return task

@@ -165,8 +165,9 @@ class Server(ABC):
             raise Refusal(405, "POST a message, GET the conversations, or GET or DELETE one with ?id=.")
 
     def chat(self, id: str, caller: Caller) -> Conversation:
+        owner = _owner(caller)
         try:
-            return self._store.conversation(id, owner=caller.id or None)
+            return self._store.conversation(id, owner=owner)
         except UsageError as error:
             raise Refusal(400, str(error)) from None
 
@@ -210,16 +211,17 @@ class Server(ABC):
         given = query.get("limit", str(_LISTED))
         if not (given.isascii() and given.isdigit() and len(given) < 9 and 0 < int(given) <= _MOST_LISTED):
             raise Refusal(400, f"limit is a whole number from 1 to {_MOST_LISTED:,}.")
-        limit, owner = int(given), caller.id or None
+        limit, owner = int(given), _owner(caller)
         before = self.chat(query["before"], caller) if "before" in query else None
         found: list[Conversation] = []
-        # With no owner, the store lists those of every owner.
-        while len(found) < limit and (page := await self._store.conversations(owner, None, limit, before)):
+        size = limit if owner else _MOST_LISTED  # with no owner, the store lists those of every owner
+        while len(found) < limit and (page := await self._store.conversations(owner, None, size, before)):
             found, before = found + [chat for chat in page if chat.owner == owner], page[-1]
         return {"conversations": [_listed(chat._listed) for chat in found[:limit]]}
 
     async def _read(self, id: str, caller: Caller, path: str) -> Json:
         log, view = await self._view(self.chat(id, caller))
+        view.show_waiting(log.waiting)
         await self.add_details(view, caller)
         return _listed(log.head) | await asyncio.to_thread(self.contents, view, _address(path, id))
 
@@ -256,6 +258,13 @@ class Server(ABC):
         except Exception:  # the request can be answered without it
             self.logger.exception("describe failed for a call of %s", call.gadget_name)
             return None
+
+
+def _owner(caller: Caller) -> str | None:
+    id: object = caller.id
+    if id is None:  # every such caller would share the same conversations
+        raise UsageError("authenticate returned a Caller whose id is None. To refuse a request, return None.")
+    return str(id) or None
 
 
 def _address(path: str, id: str) -> str:

@@ -52,6 +52,11 @@ class View(Sheet):
         items = (item for turn in self.turns for item in (turn.prompt, *turn.items))
         return [item for item in items if isinstance(item, Said)]
 
+    def show_waiting(self, messages: Sequence[Message]) -> None:
+        """Add those that were sent to a pause, which its log does not have yet."""
+        if not self.is_running:
+            self._show_queued(messages)
+
     def apply(self, record: Record) -> None:
         if isinstance(record, Followed):
             position, event, self.time = record
@@ -131,7 +136,7 @@ class View(Sheet):
     def _finish(self, result: RunResult[Any]) -> None:
         turn = self.turn
         self._end_step()
-        self._forget_object(is_withdrawn=result.object is None)
+        self._forget_object(is_withdrawn=False)
         if result.object is not None:
             turn.output = to_jsonable_python(result.object, fallback=str, inf_nan_mode="null")
             self.screen.output(turn.output)
@@ -209,19 +214,21 @@ class View(Sheet):
         self.requests, self._shown_early = {}, 0
 
     def _import(self, messages: Sequence[Message]) -> None:
+        taken = {message.id for message in messages if message.role == "user"}
         for message in messages:
             if message.role == "user" or (message.role == "assistant" and not self.turns):
                 self._begin_turn(message if message.role == "user" else None, None)
             if message.role == "assistant":
-                self._import_reply(message)
+                self._import_reply(message, None if message.id in taken else message.id)
+                taken.add(message.id)
             for result in message.results:
                 self._calls.end(result.invocation_id, result)
 
-    def _import_reply(self, reply: Message) -> None:
-        """Under the id that its client gave it, if it has one."""
-        self.turn.id = reply.id if reply.id and not self.turn.items else self.turn.id
+    def _import_reply(self, reply: Message, id: str | None) -> None:
+        """`id` is the one that its client gave it."""
+        self.turn.id = id if id and not self.turn.items else self.turn.id
         self._say("text", reply.text)
-        self.reply_id = reply.id or self.reply_id
+        self.reply_id = id or self.reply_id
         if self._speech:
             self._speech.id = self.reply_id
         for part in reply.parts:

@@ -67,7 +67,7 @@ class ChatApp(Server):
     def replay_from(self, ask: Ask, log: Log) -> int:
         if not _continues(ask):
             return log.latest_turn
-        return log.latest_run if ask.answers() and log.status != "paused" else len(log.records)
+        return log.latest_run if ask.answers() else len(log.records)
 
     def check_replay(self, ask: Ask, view: View) -> None:
         if _continues(ask) and (ask.turns[-1].id != view.turn.id or (view.is_running and not ask.answers())):
