@@ -208,6 +208,45 @@ def redo(chat: ChatId = None, force: Force = False) -> Work:
     return from_the_shell("redo", chat, force=force)
 
 
+@app.command(cls=HintedCommand)
+def web(
+    context: Context,
+    source: Annotated[str | None, Argument(metavar="FILE:AGENT", hidden=True)] = None,
+    port: Annotated[
+        int | None, Option("--port", metavar="N", min=0, max=65_535, help="Listen on this port of loopback.")
+    ] = None,
+    model: Model = None,
+    system: System = None,
+    reasoning: Reasoning = None,
+    schema: Schema = None,
+    gadgets: Sources = None,
+    servers: Servers = None,
+    yes: Yes = False,
+    allow: Allow = None,
+    deny: Deny = None,
+    pass_env: PassEnv = None,
+    plan: Plan = False,
+    sandbox: Sandbox = None,
+    network: Network = None,
+    scripts: Scripts = None,
+    max_steps: MaxSteps = None,
+    max_cost: MaxCost = None,
+    protocol: Protocol = None,
+    verbose: Annotated[
+        bool, Option("--verbose", "-v", help="Print the traceback of a gadget that fails.")
+    ] = False,
+) -> Work:
+    """Chat in the browser, with this folder's coding agent or with your own.
+
+    FILE:AGENT is a Python file and the Agent in it, as in app.py:agent.
+    """
+    from midstream._cli.web import web
+
+    sources = {flag: context.get_parameter_source(flag.name or "") for flag in context.command.params}
+    typed = [flag for flag, origin in sources.items() if origin and origin.name == "COMMANDLINE"]
+    return web(context.params, {str(flag.name): flag.opts[0] for flag in typed})
+
+
 @app.command()
 def models() -> Work:
     """List the aliases, the default, and who has a key."""

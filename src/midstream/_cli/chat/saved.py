@@ -31,13 +31,15 @@ class Listed(NamedTuple):
 
 
 class Chats:
-    def __init__(self) -> None:
-        self._owner = hashlib.sha256(os.fsencode(Path.cwd())).hexdigest()[:16]
+    """This folder's, unless they are those `of` an agent in a user's file, which the page serves."""
+
+    def __init__(self, of: str | None = None) -> None:
+        self.owner = hashlib.sha256(os.fsencode(of or Path.cwd())).hexdigest()[:16]
         self._file = data_folder() / "chats.db"
-        self._store = Store(self._file)
+        self.store = Store(self._file)
 
     async def aclose(self) -> None:
-        self._store.close()
+        self.store.close()
 
     def new(self) -> "SavedChat":
         return SavedChat(self, None)
@@ -67,7 +69,7 @@ class Chats:
             file.delete()
 
     def _files(self) -> list[ChatFile]:
-        return chat_files(data_folder() / "chats" / self._owner)
+        return chat_files(data_folder() / "chats" / self.owner)
 
     async def listed(self) -> AsyncGenerator[Listed, None]:
         """The latest first."""
@@ -80,7 +82,7 @@ class Chats:
                     start, model = file.glimpse()
                     yield Listed(file.id, file.updated, _title(start), model, False, file)
 
-        page = await self._store.conversations(self._owner) if self._file.exists() else []
+        page = await self.store.conversations(self.owner) if self._file.exists() else []
         while page:
             for chat in page:
                 assert chat.updated
@@ -89,12 +91,12 @@ class Chats:
                 notes = await chat._notes()
                 title = notes.get("title") or _title(chat.title or "")
                 yield Listed(chat.id, chat.updated, title, notes.get("model"), bool(notes.get("completion")))
-            page = await self._store.conversations(self._owner, before=page[-1])
+            page = await self.store.conversations(self.owner, before=page[-1])
         async for older in from_files(None):
             yield older
 
     def conversation(self, id: str) -> Conversation:
-        return self._store.conversation(id, owner=self._owner)
+        return self.store.conversation(id, owner=self.owner)
 
     async def unused(self) -> Conversation:
         """If the store cannot be opened, one in memory: an answer is worth more than its record."""
@@ -158,11 +160,11 @@ class SavedChat:
         }
         if notes.get("unsent"):
             prompt = [notes["unsent"], *prompt]
-        agent = agent.with_options(hooks=[*agent.hooks, _NoteTaker(self._conversation, changes)])
+        agent = agent.with_options(hooks=[*agent.hooks, NoteTaker(self._conversation, changes)])
         return agent.run(prompt or None, conversation=self._conversation, output=output)
 
 
-class _NoteTaker(Hook):
+class NoteTaker(Hook):
     """Only once the run has begun, so that one with a wrong model's name leaves the chat as it was."""
 
     def __init__(self, conversation: Conversation, changes: dict[str, Any]) -> None:

@@ -1,0 +1,1 @@
+from cli.conftest import program  # noqa: F401
