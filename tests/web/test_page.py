@@ -341,7 +341,7 @@ def test_text_stays_text_and_nothing_is_loaded_from_elsewhere(program, start):
         assert elsewhere.connections == 0
 
 
-def test_attachments_reach_the_model_and_survive_a_reload(program, start):
+def test_attachments_reach_the_model_and_survive_a_reload(program, start, tmp_path):
     picture = io.BytesIO()
     Image.effect_noise((700, 500), 90).save(picture, "PNG")
     pdf = b"%PDF-1.4\n%%EOF\n"
@@ -355,9 +355,14 @@ def test_attachments_reach_the_model_and_survive_a_reload(program, start):
     chosen = [{"name": name, "mimeType": kind, "buffer": data} for name, (kind, data) in files.items()]
     page.locator("#files").set_input_files(chosen)
     expect(page.get_by_role("alert")).to_contain_text("program.bin cannot be attached")
+    with (tmp_path / "large.pdf").open("wb") as large:
+        large.truncate(31_900_000)  # it would fit alone
+    page.locator("#files").set_input_files(large.name)
+    expect(page.get_by_role("alert")).to_contain_text("a message can have 32 MB")
     say(page, "Look")
     ended(page)
     page.reload()
+    expect(page.locator("h1, .chats a")).to_have_text(["Look", "Look"])
     expect(page.locator(".user .chip")).to_have_text(["terms.pdf", "notes.txt"])
     expect(page.locator(".user img")).to_have_js_property("naturalWidth", 700)
     button(page, "Ask again").click()

@@ -1,6 +1,7 @@
 // The page: which chat is open, the polling that keeps tabs in step, the keys, and the frame around it all.
 
 import * as api from "./api.js";
+import { withoutFiles } from "./attachments.js";
 import { Chat } from "./chat.js";
 import { attach, Composer, focusComposer } from "./composer.js";
 import { applyTheme, Sidebar } from "./sidebar.js";
@@ -159,7 +160,10 @@ function openMenu() {
   document.querySelector("nav .new").focus();
 }
 
-const titleOf = (chat) => chat.title || state.listed.find(({ id }) => id === chat.id)?.title || "New chat";
+function titleOf(chat) {
+  const title = chat.title || state.listed.find(({ id }) => id === chat.id)?.title;
+  return withoutFiles(title ?? "") || "New chat";
+}
 
 const announcement = ({ status }) =>
   ({ running: "Replying", paused: "Waiting for your answer", idle: "The reply has ended" })[status];

@@ -6,7 +6,7 @@ import { Component } from "./vendor/preact.js";
 
 const MAX_BYTES = 32_000_000;
 const PICTURE = /^image\/(png|jpeg|gif|webp)$/;
-const TEXT_FILE = /^<file name="([^"\n]+)">\n/;
+const TEXT_FILE = /^\s*<file name="([^"\n]+)">\n/;
 
 export const partsOf = (content) =>
   typeof content === "string" ? [{ type: "text", text: content }] : (content ?? []);
@@ -22,9 +22,15 @@ export function textOf(content) {
   return plain.map((part) => part.text).join("\n\n");
 }
 
-/** Throws an error that a person can read. */
-export async function partFromFile(file) {
-  if (file.size > MAX_BYTES) throw new Error(`${file.name} is larger than 32 MB. Attach a part of it.`);
+/** The store takes a title from all the text of a first message, which includes that of its files. */
+export const withoutFiles = (title) => title.split("<file name=")[0].trim() || title.split('"')[1] || "";
+
+/** `others` are the parts that the message already has. Throws an error that a person can read. */
+export async function partFromFile(file, others) {
+  const sizes = others.map(({ text, source }) => text?.length ?? source.value.length * 0.75);
+  if (sizes.reduce((sum, size) => sum + size, file.size) > MAX_BYTES) {
+    throw new Error(`${file.name} does not fit: a message can have 32 MB of files.`);
+  }
   const type = PICTURE.test(file.type) ? "image" : file.type === "application/pdf" && "document";
   if (type) {
     const url = await read(file, "readAsDataURL");
@@ -35,7 +41,7 @@ export async function partFromFile(file) {
   if (text.includes("\0") || text.includes("\ufffd")) {
     throw new Error(`${file.name} cannot be attached. Give a PNG, JPEG, GIF, WebP, PDF, or text in UTF-8.`);
   }
-  return { type: "text", text: `<file name="${file.name.replace(/["\n]/g, "_")}">\n${text}\n</file>` };
+  return { type: "text", text: `\n\n<file name="${file.name.replace(/["\n]/g, "_")}">\n${text}\n</file>` };
 }
 
 function read(file, method) {

@@ -10,7 +10,7 @@ export async function attach(chat, files) {
   chat.problem = "";
   for (const file of [...files]) {
     try {
-      chat.attachments.push(await partFromFile(file));
+      chat.attachments.push(await partFromFile(file, chat.attachments));
     } catch (error) {
       chat.problem = error.message;
     }
@@ -91,7 +91,8 @@ export function Composer({ chat, onSend }) {
     <div class="entry">
       <input type="file" id="files" multiple hidden onChange=${onFiles} />
       <${IconButton} icon="attach" label="Attach files" onClick=${() => document.getElementById("files").click()} />
-      <textarea id="message" rows="1" dir="auto" aria-label="Message" placeholder=${placeholder(chat, question)}
+      <textarea id="message" rows=${chat.draft.split("\n", 12).length} dir="auto" aria-label="Message"
+        placeholder=${placeholder(chat, question)}
         value=${chat.draft} onInput=${onInput} onKeyDown=${onKeyDown} onPaste=${onPaste} />
       ${
         (isRunning || chat.status === "paused") &&

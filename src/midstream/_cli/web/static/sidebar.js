@@ -1,12 +1,13 @@
 // The list of chats.
 
+import { withoutFiles } from "./attachments.js";
 import { html, Icon, IconButton } from "./ui.js";
 
 const STATUSES = { running: "Running", paused: "Waiting for you", unfinished: "Interrupted" };
 
 export function Sidebar({ listed, current, hasMore, onMore, onDelete, onClose }) {
   function row({ id, title, status }) {
-    const name = title || "Untitled";
+    const name = withoutFiles(title ?? "") || "Untitled";
     return html`<li key=${id}>
       <a href="#${new URLSearchParams({ chat: id })}" aria-current=${id === current.id && "page"} onClick=${onClose}>
         <span dir="auto">${name}</span>
