@@ -57,12 +57,11 @@ class GadgetList:
         ]
         for gadget in members(sources):
             gadget._require_bound()
-            if gadget.name in by_name:
+            if by_name.setdefault(gadget.name, gadget) is not gadget:
                 raise UsageError(
                     f"Two gadgets are named {gadget.name!r}. Leave one out, "
                     "or rename it with gadget(function, name=...)."
                 )
-            by_name[gadget.name] = gadget
         vars(agent).update(gadgets=tuple(by_name.values()), _sources=tuple(sources))
 
 

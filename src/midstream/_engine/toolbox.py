@@ -133,7 +133,7 @@ class Toolbox:
             self._index(found.values())
 
     def _index(self, gadgets: Iterable[Gadget]) -> None:
-        found = list(gadgets)
+        found = list(dict.fromkeys(gadgets))
         self.scripts = self._make_scripts(found) if self._make_scripts else None
         self._given = {gadget.name: gadget for gadget in found}
         self._deferred = {g.name for g in found if g.deferred and not isinstance(g, WebSearch)}

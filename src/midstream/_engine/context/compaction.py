@@ -11,7 +11,7 @@ from midstream._core.events import CompactionEvent
 from midstream._core.limits import MAX_RESULT_CHARACTERS
 from midstream._core.messages import Message
 from midstream._core.model import ModelInfo
-from midstream._engine.context.conversation import Conversation, removal_note
+from midstream._engine.context.conversation import MessageList, removal_note
 from midstream._engine.context.excerpts import shortened, size_of, without_media
 from midstream._engine.context.loaded import PAGE_CHARACTERS, carried, read_loaded
 from midstream._engine.context.summary import is_summary, kept_notes, notes_in
@@ -38,7 +38,7 @@ class Window:
     """Estimates a request's tokens from its characters, corrected by what the provider last reported."""
 
     def __init__(
-        self, conversation: Conversation, model: ModelInfo, tokens: int | None, reserved: int
+        self, conversation: MessageList, model: ModelInfo, tokens: int | None, reserved: int
     ) -> None:
         self.tokens = tokens or model.context_window
         self.fixed = 0  # characters in every request: the system prompt and the gadgets
@@ -116,7 +116,7 @@ class Compaction:
 
     def __init__(
         self,
-        conversation: Conversation,
+        conversation: MessageList,
         *,
         summarised: bool,
         keeps_words: bool,

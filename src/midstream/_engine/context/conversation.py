@@ -48,7 +48,7 @@ class Ids:
                 self.counter = max(self.counter, int(number[1]))
 
 
-class Conversation:
+class MessageList:
     def __init__(self, messages: Sequence[Message], open_ids: Iterable[str] = ()) -> None:
         self.system = tuple([message for message in messages if message.role == "system"])
         self.messages: list[Message] = []
@@ -109,7 +109,7 @@ class Conversation:
             self._use(self._uncompacted)
             self._uncompacted = None
 
-    def copy(self) -> Conversation:
+    def copy(self) -> MessageList:
         other = copy.copy(self)
         other.messages, other._uncompacted = list(self.messages), copy.copy(self._uncompacted)
         other.statuses, other.labels, other.current = {}, {}, {}  # only a run reads these

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from midstream._core.history import HeldCall, History, PausedRun
 from midstream._core.messages import GadgetResult, Message, Text
-from midstream._engine.context.conversation import Conversation, with_results_joined
+from midstream._engine.context.conversation import MessageList, with_results_joined
 from midstream._engine.state.accounts import abridged
 from midstream._engine.state.entries import Loaded
 from midstream._engine.state.records import CallRecord, OpenStep, ScriptRecord
@@ -48,7 +48,7 @@ def load(state: State, entry: Loaded) -> None:
     history = entry.history
     messages = with_results_joined(history.messages)
     step = state.step = _take_open_step(messages, entry)
-    state.conversation = Conversation(messages, step.calls if step else ())
+    state.conversation = MessageList(messages, step.calls if step else ())
     state.handoffs, state.queued, state.answered = history.handoffs, [*history.queued], dict(entry.answered)
     state.closing_words, state.models_failed = history.closing_words if step else None, entry.models_failed
     # Before format 3, a pause kept no totals.

@@ -17,7 +17,7 @@ from midstream._core.events import (
 )
 from midstream._core.messages import GadgetCall, GadgetResult, Message, Text, copied
 from midstream._core.results import Step, StopReason
-from midstream._engine.context.conversation import Conversation
+from midstream._engine.context.conversation import MessageList
 from midstream._engine.state import entries as e
 from midstream._engine.state.answers import Answer
 from midstream._engine.state.histories import load
@@ -55,7 +55,7 @@ class State:
         self.name = name
         self.path: str = f"{parent.path}/{name}" if parent and parent.path else name
         self.script: ScriptRecord | None = None
-        self.conversation = Conversation(())
+        self.conversation = MessageList(())
         self.handoffs: tuple[str, ...] = ()
         self.models_failed = 0
         self.queued: list[Message] = []
