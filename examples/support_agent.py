@@ -12,7 +12,7 @@ Staff send `Authorization: Bearer a-long-secret`. Any customer can ask about any
 
 import os
 import sqlite3
-from contextlib import closing
+from contextlib import asynccontextmanager, closing
 from hashlib import sha256
 from secrets import compare_digest
 
@@ -67,5 +67,11 @@ async def waiting(request: Request) -> JSONResponse:
     return JSONResponse([{"id": chat.id, "owner": chat.owner, "title": chat.title} for chat in chats])
 
 
+@asynccontextmanager
+async def lifespan(app):
+    yield
+    await endpoint.aclose()  # a refund whose page has closed still finishes
+
+
 endpoint = AgentApp(agent, store=store, authenticate=authenticate)
-app = Starlette(routes=[Route("/agent", endpoint), Route("/waiting", waiting)])
+app = Starlette(routes=[Route("/agent", endpoint), Route("/waiting", waiting)], lifespan=lifespan)

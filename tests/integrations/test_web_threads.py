@@ -38,7 +38,7 @@ from midstream import (
     gadget,
 )
 from midstream._gadget.sets import GadgetSet
-from midstream.integrations.ag_ui import AgentApp
+from midstream.integrations.ag_ui import AgentApp, Caller
 from midstream.testing import ScriptedModel
 
 call = ScriptedModel.call
@@ -345,3 +345,27 @@ async def test_deleting_a_running_conversation_ends_its_streams(shop):
         assert await fetch(url, "DELETE", id="thread") == 204
         assert [(await each.until())[-1]["code"] for each in (stream, other)] == ["deleted"] * 2
     assert await fetch(url) == {"conversations": []}
+
+
+async def test_a_thread_that_is_not_known_shows_the_model_the_calls_of_a_script_that_was_cut_off(shop):
+    def written(id, name, arguments):
+        return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+    def result(id, content):
+        return {"id": f"of {id}", "role": "tool", "toolCallId": id, "content": content}
+
+    whole = [written("a", "RunScript", '{"code": "await send()"}'), written("a/1", "send", "{}")]
+    cut = [written("b", "RunScript", '{"code": "await send()\\npri'), written("b/1", "send", "{}")]
+    messages = [HELLO, {"id": "m", "role": "assistant", "toolCalls": [*whole, *cut]}]
+    messages += [result("a/1", "inner"), result("a", "script"), result("b/1", "paid")]
+    await post(await shop.serve(["Yes."]), *messages, message("u2"))
+    assert (shop.read[2], shop.paid) == (["script", "paid"], [])
+
+
+async def test_a_caller_with_no_id_is_refused_and_a_number_is_an_id(shop):
+    url = await shop.serve(
+        ["Yes."], authenticate=lambda scope: Caller(0 if scope["method"] == "POST" else None)
+    )
+    await post(url)
+    assert [chat.owner for chat in await shop.store.conversations()] == ["0"]
+    assert await fetch(url) == 500
