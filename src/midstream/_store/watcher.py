@@ -15,6 +15,8 @@ from midstream._store import tables
 from midstream._store.database import Database
 
 _POLL_SECONDS = 0.1
+# A poll reads a row for each conversation, so a process that watches many polls less often.
+_ROWS_A_SECOND, _LONGEST_POLL_SECONDS = 1_000, 1.0
 _RENEWALS_IN_A_LEASE = 4
 
 
@@ -68,7 +70,9 @@ class Watchers:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._renew(watches))
             while True:
-                await asyncio.sleep(_POLL_SECONDS)
+                await asyncio.sleep(
+                    min(max(len(watches) / _ROWS_A_SECOND, _POLL_SECONDS), _LONGEST_POLL_SECONDS)
+                )
                 with suppress(StoreError):  # a run learns of it when it next has to write
                     await self._poll([watch for same in watches.values() for watch in same])
 
