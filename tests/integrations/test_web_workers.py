@@ -158,3 +158,9 @@ async def the_other_takes_over_from_one_that_is_killed(workers):
         assert [each["content"] for each in held(await second.until())] == ["Hello.", "Whole."]
     events = first.events + await follow(b, after=first.ids[-1], **fields)
     assert [each["content"] for each in held(events, HELLO)] == ["Hello.", "Whole."]
+
+
+def test_the_benchmark_runs_at_a_tiny_size():
+    command = [sys.executable, ROOT / "benchmarks" / "web.py", "--tiny", "--apps", "ChatApp, SQLite"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr, "| ChatApp, SQLite |" in done.stdout) == (0, "", True)
