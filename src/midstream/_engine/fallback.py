@@ -10,7 +10,7 @@ from midstream._core.errors import AuthenticationError, ModelError, QuotaError
 from midstream._core.model import Model, ModelInfo
 from midstream._core.usage import Prices
 from midstream._engine.output.display import Retry
-from midstream._engine.plan import Profile
+from midstream._engine.plan import Profile, current_recording
 from midstream._models.catalog import successor_of
 from midstream._models.failures import is_gone
 from midstream._models.families import family_of
@@ -30,6 +30,7 @@ class Models:
     def __init__(self, profile: Profile, override: Model | None, failed: int) -> None:
         self._profile = profile
         self._override = override
+        self._recording = current_recording()
         self._successor: Choice | None = None  # asked only if the model behind the last alias is gone
         self.choices = self._find_all()
         self._own_provider = _provider(self.choices[0].model.info) if self.choices[0].is_first else None
@@ -37,9 +38,10 @@ class Models:
 
     def find(self, named: str | Model | None) -> Choice:
         prices = self._profile.prices
+        recording = self._recording
+        model = recording.model(named, lambda: self._model(named)) if recording else self._model(named)
         if self._override:
-            return Choice(self._override, next(iter(prices.values()), None))
-        model = self._profile.find_model(named) if isinstance(named, str | None) else named
+            return Choice(model, next(iter(prices.values()), None))
         by_given_name = prices.get(named) if isinstance(named, str) else None
         return Choice(model, by_given_name or prices.get(model.info.name))
 
@@ -57,6 +59,9 @@ class Models:
         logger.info("Retrying in %.2f s after %s: %s", delay, type(error).__name__, error)
         return Retry(attempt, delay, self.current.model.info.name)
 
+    def _model(self, named: str | Model | None) -> Model:
+        return self._override or (self._profile.find_model(named) if isinstance(named, str | None) else named)
+
     def _next_may_help(self, error: ModelError) -> bool:
         if self.failed + 1 == len(self.choices):
             return False
@@ -67,6 +72,8 @@ class Models:
     def _use(self, place: int) -> None:
         self.failed, self.current = place, self.choices[place]
         self.retries = self._profile.new_retries()
+        if self._recording:
+            self.retries = self._recording.retries(self.retries)
         is_own = _provider(self.current.model.info) == self._own_provider
         self.provider_options: Mapping[str, Any] = self._profile.provider_options if is_own else {}
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from midstream._core.model import Markers, Model
 from midstream._core.usage import Prices
@@ -21,6 +21,25 @@ from midstream._gadget import Gadget
 
 # The model that answers every request in this context, whatever the agents name.
 model_override: ContextVar[Model | None] = ContextVar("midstream model override", default=None)
+
+
+class Recording(Protocol):
+    """Stands between runs and their models, to record the replies or to replay them."""
+
+    def model(self, named: str | Model | None, find: Callable[[], Model]) -> Model: ...
+    def retries(self, usual: Retries) -> Retries: ...
+
+
+recording_in_context: ContextVar[Recording | None] = ContextVar("midstream recording", default=None)
+open_recordings: list[Recording] = []
+
+
+def current_recording() -> Recording | None:
+    """A thread does not inherit the context, and must not reach a provider during a replay."""
+    if not (recordings := open_recordings[:]):
+        return None
+    own = recording_in_context.get()
+    return own if own in recordings else recordings[-1]
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -25,9 +25,8 @@ from midstream import (
     UsageError,
 )
 from midstream._engine.plan import model_override
-from midstream._protocols.blocks import call_as_block
-
-__all__ = ["ScriptedModel", "override"]
+from midstream._protocols.blocks import as_text, call_as_block
+from midstream.testing._requests import Describer, Patterns, difference
 
 _Item: TypeAlias = Delta | Exception | asyncio.Event
 _Reply: TypeAlias = _Item | Iterable[_Item]
@@ -74,24 +73,31 @@ class ScriptedModel:
         )
 
     @classmethod
-    def from_history(cls, history: History) -> ScriptedModel:
-        """A model that gives the replies of a stored conversation again. The gadgets really run."""
+    def from_history(cls, history: History, *, ignore: Patterns = ()) -> ScriptedModel:
+        """A model that gives the replies of a stored conversation again. The gadgets really run.
+
+        It raises `AssertionError` if a prompt or a result is not the history's, apart from text that
+        matches a regular expression in `ignore`.
+        """
         if not isinstance(history, History):
             raise UsageError(
                 f"from_history takes a History; got {type(history).__name__}. Use History.from_json."
             )
-        replies = [message for message in history.messages if message.role == "assistant"]
+        messages, describer = history.messages, Describer(ignore)
+        places = [place for place, message in enumerate(messages) if message.role == "assistant"]
         given = 0
 
         def next_reply(request: Request) -> _Reply:
             nonlocal given
             # A request can hold replies that this model never gave, such as a gadget's closing words.
             given = 1 + max(given, sum(message.role == "assistant" for message in request.messages))
-            if given > len(replies):
-                raise _ScriptEnded(f"The history has {len(replies)} replies, and the run asked for one more.")
-            return _replayed(replies[given - 1], request)
+            if given > len(places):
+                raise _ScriptEnded(f"The history has {len(places)} replies, and the run asked for one more.")
+            _require_same(messages[: places[given - 1]], request, describer)
+            return _replayed(messages[places[given - 1]], request)
 
-        return cls(next_reply)
+        needs_blocks = any(call.dependencies for message in messages for call in message.calls)
+        return cls(next_reply, protocol="blocks" if needs_blocks else "native")
 
     @staticmethod
     def call(gadget_name: str, parameters: Mapping[str, Any] | None = None, *, id: str = "") -> CallDelta:
@@ -127,13 +133,22 @@ class ScriptedModel:
         return reply if isinstance(reply, Iterable) else [reply]
 
 
+def _require_same(stored: Sequence[Message], request: Request, describer: Describer) -> None:
+    """Compare what the model did not write itself: the user's messages and the gadgets' results."""
+    expected = replace(request, messages=tuple(message for message in stored if message.role != "system"))
+    recorded, sent = (
+        [describer.message(m) for m in one.messages if m.role != "assistant" and not m.by_library]
+        for one in (as_text(expected, request.markers) if request.markers else expected, request)
+    )
+    if recorded != sent:
+        raise AssertionError(f"The run no longer matches the history:\n{difference(recorded, sent)}")
+
+
 def _replayed(reply: Message, request: Request) -> Iterator[_Item]:
     for part in reply.parts:
         if isinstance(part, Text | Citation):
             yield part.text if isinstance(part, Text) else part
-        elif (
-            isinstance(part, GadgetCall) and part.dependencies and request.markers
-        ):  # only a block can say them
+        elif isinstance(part, GadgetCall) and part.dependencies and request.markers:
             schema = next((spec.schema for spec in request.gadgets if spec.name == part.gadget_name), {})
             yield call_as_block(part, schema, request.markers) + "\n"
         elif isinstance(part, GadgetCall):
