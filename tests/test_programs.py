@@ -17,6 +17,9 @@ import genai_prices
 import pytest
 from support.server import MODELS, Call, Cut, Drop, ErrorEvent, Gate, HttpError, Server, Tokens
 
+from midstream import Store
+
+CHAT = "7d1c1f0e-5a0b-4c57-9a52-3f6f0d8b2e11"
 EXAMPLES = Path(__file__).parents[1] / "examples"
 PYTHON = [sys.executable, "-W", "error"]
 
@@ -100,9 +103,17 @@ def write_invoices(folder, count):
         (folder / f"{number}.{'PDF' if number % 2 else 'pdf'}").write_bytes(b"%%PDF-1.4 INV-%d" % number)
 
 
-def extract(folder, server, per_minute):
+def number_in(request):
+    return int(base64.b64decode(re.search(r"JVBER\S+", request.text)[0]).partition(b"INV-")[2])
+
+
+def extractor(folder, *options, per_minute=60_000):
     models = ["--model", MODELS["anthropic"], "--fallback", MODELS["responses"]]
-    return run_program("extractor.py", folder, *models, f"--per-minute={per_minute}", server=server)
+    return "extractor.py", folder, *models, f"--per-minute={per_minute}", *options
+
+
+def dollars_of(done):
+    return float(re.search(r"extracted, for \$(\S+)\n\Z", done.stderr)[1])
 
 
 def test_the_extractor_keeps_every_good_record_through_faults_and_an_outage(tmp_path):
@@ -113,7 +124,7 @@ def test_the_extractor_keeps_every_good_record_through_faults_and_an_outage(tmp_
     busy = HttpError(503, headers={"retry-after": "0.01"})
 
     def provider(request):
-        number = int(base64.b64decode(re.search(r"JVBER\S+", request.text)[0]).partition(b"INV-")[2])
+        number = number_in(request)
         attempts[number] += 1
         if len(attempts) == 10:
             asked.open()  # No answer ends until ten documents are in progress.
@@ -130,7 +141,7 @@ def test_the_extractor_keeps_every_good_record_through_faults_and_an_outage(tmp_
         return [good, asked, Tokens(input=10_000, output=1_000)]
 
     with Server(provider) as server:
-        done = extract(tmp_path, server, per_minute=60_000)
+        done = run_program(*extractor(tmp_path), server=server)
     records = {int(record.pop("file")[:-4]): record for record in map(json.loads, done.stdout.splitlines())}
     assert records == {n: invoice(n) for n in range(30) if n not in (20, 21, 22)}
     assert [attempts[n] for n in (10, 11, 12, 13, 14, 15, 16, 20, 21, 22)] == [1, 2, 2, 2, 2, 2, 5, 3, 8, 1]
@@ -139,66 +150,101 @@ def test_the_extractor_keeps_every_good_record_through_faults_and_an_outage(tmp_
     failures = dict(re.findall(r"'(\w+).\w+' failed: (.*)", done.stderr))
     assert (failures.keys(), done.returncode) == ({"20", "21", "22", "empty", "word"}, 1)
     assert "not a PDF" in failures["word"]
-    dollars = re.search(r"27 of 32 extracted, for at least \$(\S+)\n\Z", done.stderr)[1]
+    assert "27 of 32 extracted" in done.stderr
     usage = genai_prices.Usage(input_tokens=10_000, output_tokens=1_000)
     price = sum(count * genai_prices.calc_price(usage, model).total_price for model, count in answers.items())
-    assert (sorted(answers.values()), float(dollars)) == ([3, 24], pytest.approx(float(price), rel=0.01))
+    assert (sorted(answers.values()), dollars_of(done)) == ([3, 24], pytest.approx(float(price), rel=0.01))
+
+
+@pytest.mark.real
+def test_the_extractor_resumes_after_a_kill_and_keeps_to_one_budget(tmp_path):
+    write_invoices(tmp_path, 40)
+    killed = False
+
+    def provider(request):
+        answer = json.dumps(invoice(number := number_in(request)))
+        return [answer, Tokens(input=100_000, output=0)] if killed or number < 3 else [answer[:20], Gate()]
+
+    with Server(provider) as server:
+        name, *arguments = extractor(tmp_path, "--dollars=100")
+        env = {**os.environ, **server.env, "no_proxy": "127.0.0.1"}
+        with subprocess.Popen(
+            [*PYTHON, EXAMPLES / name, *arguments], env=env, stdout=subprocess.PIPE
+        ) as first:
+            try:
+                kept = {json.loads(first.stdout.readline())["number"] for _ in range(3)}
+            finally:
+                first.kill()
+        killed = True
+        short = run_program(*extractor(tmp_path, "--dollars=0.95"), server=server)  # each costs 0.10
+        whole = run_program(*extractor(tmp_path), server=server)
+        asked = [number_in(request) for request in server.requests]
+        again = run_program(*extractor(tmp_path), server=server)
+
+    assert (kept, [asked.count(number) for number in range(3)]) == ({"INV-0", "INV-1", "INV-2"}, [1, 1, 1])
+    assert (short.returncode, len(short.stdout.splitlines()), dollars_of(short)) == (1, 10, 1.0)
+    for done in (whole, again):
+        assert sorted(json.loads(line)["number"] for line in done.stdout.splitlines()) == sorted(
+            f"INV-{number}" for number in range(40)
+        )
+        assert (done.returncode, dollars_of(done)) == (0, 4.0)
+    assert len(server.requests) == len(asked)
 
 
 @pytest.mark.real
 def test_the_extractor_stops_once_both_keys_are_refused(tmp_path):
     write_invoices(tmp_path, 100)
     with Server(lambda request: HttpError(401)) as server:
-        done = extract(tmp_path, server, per_minute=6_000)
+        done = run_program(*extractor(tmp_path, per_minute=6_000), server=server)
     assert (done.returncode, done.stdout, len(server.requests) < 100) == (1, "", True)
     assert re.fullmatch(r"Error: .*Scripted 401.*", done.stderr.splitlines()[-1])
     assert "Traceback" not in done.stderr
 
 
-class Site:
-    """An example's server. Its socket outlives each process, so a request waits for the next start."""
+class Worker:
+    """A process of the chat server. Its socket outlives it, so a request waits for the next start."""
 
-    def __init__(self, folder, listener, app):
-        self.folder, self.listener, self.app = folder, listener, app
+    def __init__(self, folder, listener):
+        self.folder, self.listener = folder, listener
 
     @contextmanager
     def running(self, server):
         descriptor = self.listener.fileno()
-        command = ["-m", "uvicorn", "--app-dir", EXAMPLES, "--fd", str(descriptor), self.app]
-        env = {**os.environ, **server.env, "STAFF_TOKEN": "staff"}
+        command = ["-m", "uvicorn", "--app-dir", EXAMPLES, "--fd", str(descriptor), "chat_backend:app"]
         with subprocess.Popen(
-            [sys.executable, *command], cwd=self.folder, env=env, pass_fds=[descriptor]
+            [sys.executable, *command],
+            cwd=self.folder,
+            env={**os.environ, **server.env},
+            pass_fds=[descriptor],
         ) as process:
+            self.kill = process.kill
             try:
                 yield
             finally:
                 process.kill()
 
-    def open(self, path, body=None, token="staff"):
-        url = f"http://127.0.0.1:{self.listener.getsockname()[1]}{path}"
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(url, data, {"authorization": f"Bearer {token}"})
-        return urllib.request.urlopen(request, timeout=30)
+    def open(self, body=None):
+        url = f"http://127.0.0.1:{self.listener.getsockname()[1]}/chats/{CHAT}"
+        return urllib.request.urlopen(url, None if body is None else json.dumps(body).encode(), timeout=30)
 
-    def send(self, path, body=None, token="staff"):
+    def status_of(self, body):
         try:
-            with self.open(path, body, token) as response:
-                return json.load(response) if response.status == 200 else response.status
+            with self.open(body) as response:
+                return response.status
         except urllib.error.HTTPError as error:
             with error:
                 return error.code
 
+    def said(self):
+        with self.open() as response:
+            return [message["text"] for message in json.load(response)]
+
 
 @pytest.fixture
-def listener(monkeypatch):
+def workers(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        yield listener
-
-
-@pytest.fixture
-def chat(tmp_path, listener):
-    return Site(tmp_path, listener, "chat_backend:app")
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+        yield Worker(tmp_path, one), Worker(tmp_path, other)
 
 
 def lines(response):
@@ -206,30 +252,35 @@ def lines(response):
         return [tuple(json.loads(line).values()) for line in response]
 
 
-def test_a_chat_is_steered_and_goes_on_after_a_restart(chat):
-    gate = Gate()
-    with Server([["Good day.", gate], "Bonjour.", ["De", Drop()], "De rien."]) as server:
-        with chat.running(server):
-            assert [chat.send("/chats/a", body) for body in ([], {"message": " "})] == [400, 400]
-            reply = chat.open("/chats/a", {"message": "Hello."})
+def test_a_chat_is_steered_from_another_worker_and_goes_on_there_after_a_kill(workers):
+    (one, other), gate, never = workers, Gate(), Gate()
+    script = [["Good day.", gate], "Bonjour.", never, ["De", Drop()], "De rien."]
+    with Server(script) as server, other.running(server):
+        with one.running(server):
+            assert [one.status_of(body) for body in ([], {"message": " "}, {"message": None})] == [400] * 3
+            assert other.said() == []
+            reply = one.open({"message": "Hello."})
             gate.reached.wait()
-            assert chat.send("/chats/a", {"message": "In French."}) == 202
+            assert other.status_of({"message": "In French."}) == 202
             gate.open()
             assert lines(reply)[1:] == [("user_message", "In French."), ("text", "Bonjour."), ("end", "done")]
-        with chat.running(server):
-            assert ("withdraw", 2) in lines(chat.open("/chats/a", {"message": "Merci."}))
-            said = [message["text"] for message in chat.send("/chats/a")]
-            assert chat.send("/chats/b") == []
-    assert said == ["Hello.", "Good day.", "In French.", "Bonjour.", "Merci.", "De rien."]
-    assert all(text in server.requests[3].text for text in said[:-1])
+            with one.open({"message": "Merci."}):
+                never.reached.wait()
+                one.kill()
+        assert ("withdraw", 2) in lines(other.open({"message": "Allô ?"}))
+        said = other.said()
+    assert said == ["Hello.", "Good day.", "In French.", "Bonjour.", "Merci.", "Allô ?", "De rien."]
+    assert all(text in server.requests[4].text for text in said[:-1])
 
 
 @pytest.mark.real
-def test_a_chat_loses_no_message_when_its_client_leaves_or_its_model_fails(chat):
-    with Server([["Well", Gate()], HttpError(400)]) as server, chat.running(server):
-        with chat.open("/chats/a", {"message": "One."}) as reply:
+def test_a_chat_loses_no_message_when_its_client_leaves_or_its_model_fails(workers, tmp_path):
+    worker, _ = workers
+    with Server([["Well", Gate()], HttpError(400)]) as server, worker.running(server):
+        with worker.open({"message": "One."}) as reply:
             reply.readline()
-            assert chat.send("/chats/a", {"message": "Two."}) == 202
-        server.disconnected.wait()
-        assert lines(chat.open("/chats/a", {"message": "Three."})) == [("end", "error")]
-        assert [message["text"] for message in chat.send("/chats/a")] == ["One.", "Well", "Two.", "Three."]
+            assert worker.status_of({"message": "Two."}) == 202
+        with Store(tmp_path / "chats.db") as store:
+            assert list(store.conversation(CHAT).follow())[-1][1].result.stop_reason == "cancelled"
+        assert lines(worker.open({"message": "Three."})) == [("end", "error")]
+        assert worker.said() == ["One.", "Well", "Two.", "Three."]
