@@ -124,6 +124,8 @@ def test_the_extractor_keeps_every_good_record_through_faults_and_an_outage(tmp_
     busy = HttpError(503, headers={"retry-after": "0.01"})
 
     def provider(request):
+        if "JVBER" not in request.text:  # a refused request is tried again without its PDF
+            return HttpError(400)
         number = number_in(request)
         attempts[number] += 1
         if len(attempts) == 10:

@@ -127,7 +127,7 @@ async def test_by_itself(scene):
         reports.append(said(process := scene.desk("approve", id)))
 
     assert (process.wait(), reports[-1]["stop_reason"], reports[-1]["letter"]) == (0, "done", LETTER)
-    assert sum(report["cost"] or 0 for report in reports) == pytest.approx(COST)
+    assert reports[-1]["cost"] == pytest.approx(COST)
     scene.check()
 
 
