@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import zlib
 from datetime import timedelta
 from uuid import uuid4
 
@@ -50,6 +51,14 @@ def only(events, *kinds):
     return [event for event in events if event.type in kinds]
 
 
+def statuses(events):
+    """Of every call, in the order of the results. Each was announced once, and has one."""
+    results = [event.result for event in only(events, "gadget_result")]
+    calls = [event.call.invocation_id for event in only(events, "gadget_call")]
+    assert sorted(calls) == sorted(result.invocation_id for result in results) == sorted(set(calls))
+    return [(result.invocation_id, result.status) for result in results]
+
+
 def mortal(agent, client):
     """A worker whose runs are lost when it is left, as they would be if it were killed."""
     return agent.worker(client, max_cached_workflows=0, graceful_shutdown_timeout=timedelta())
@@ -88,8 +97,16 @@ async def executions(client, run):
     return found
 
 
+def records(history):
+    """What an execution's start and signals hold, decompressed. Each must have fitted one payload."""
+    inputs = [history[0].workflow_execution_started_event_attributes.input]
+    inputs += [event.workflow_execution_signaled_event_attributes.input for event in history]
+    payloads = (payload for given in inputs for payload in given.payloads)
+    return [zlib.decompress(p.data) for p in payloads if p.metadata["encoding"] == b"binary/plain"]
+
+
 def double(n: int, context: GadgetContext) -> int:
-    context.progress("doubling")
+    context.progress("doubling", {"n": n})
     return 2 * n
 
 
@@ -105,7 +122,25 @@ def comparable(result):
 
     steps = [dataclasses.replace(step, results=timeless(step.results)) for step in result.steps]
     history = said(result.history.messages), result.history.handoffs, said(result.new_messages)
-    return result.stop_reason, result.text, result.usage, result.cost, steps, history, result.citations
+    totals = result.usage, result.cost, result.citations, sorted(r.invocation_id for r in result.effects)
+    return result.stop_reason, result.text, steps, history, totals
+
+
+async def same_as_local(client, make, prompt="Go.", output=None):
+    """The events of a durable run that pauses for each approval, and ends as a local one does."""
+    agent = durable(make(), output=output)
+    async with agent.worker(client):
+        events = await follow(await agent.start(client, prompt), AskUser="Because.")
+    run = make().run(prompt, output=output)
+    async for event in run:
+        if event.type == "approval_required":
+            run.approve(event.invocation_id)
+        elif event.type == "human_input_required":
+            run.answer(event.invocation_id, "Because.")
+    local = run.result
+    assert comparable(events[-1].result) == comparable(local)
+    assert events[-1].result.object == local.object
+    return events
 
 
 class _Reversing(PayloadCodec):

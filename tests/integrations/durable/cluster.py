@@ -34,6 +34,11 @@ class Cluster(ExitStack):
         assert process.stdout.readline() == b"ready\n"
         return process
 
+    async def finish(self, run):
+        """All the run's events, with a worker in this process, which costs less to start."""
+        async with self.agent.worker(self.client):
+            return [event async for event in run]
+
     def ledger(self, kind, process=None):
         lines = [line.split() for line in (self.folder / "ledger").read_text().splitlines()]
         return [item for k, item, pid in lines if k == kind and (process is None or int(pid) == process.pid)]

@@ -3,7 +3,6 @@
 import pytest
 from integrations.durable.agents import (
     call,
-    comparable,
     double,
     durable,
     first,
@@ -12,6 +11,7 @@ from integrations.durable.agents import (
     only,
     refund,
     run_to_end,
+    same_as_local,
     script,
     stuck_once,
 )
@@ -45,23 +45,6 @@ PRICES = {"scripted": Prices(1, 1)}
 
 class Finding(BaseModel):
     total: int
-
-
-async def same_as_local(client, make, prompt="Go.", output=None):
-    """The events of a durable run that pauses for each approval, and ends as a local one does."""
-    agent = durable(make(), output=output)
-    async with agent.worker(client):
-        events = await follow(await agent.start(client, prompt), AskUser="Because.")
-    run = make().run(prompt, output=output)
-    async for event in run:
-        if event.type == "approval_required":
-            run.approve(event.invocation_id)
-        elif event.type == "human_input_required":
-            run.answer(event.invocation_id, "Because.")
-    local = run.result
-    assert comparable(events[-1].result) == comparable(local)
-    assert events[-1].result.object == local.object
-    return events
 
 
 async def test_media_and_citations_outlast_a_pause(client):
@@ -119,6 +102,28 @@ async def test_an_answer_that_was_being_checked_is_withdrawn_when_its_worker_is_
     assert [message.text for message in events[-1].result.history.messages] == ["Go.", "Checked."]
 
 
+async def test_an_answer_that_was_being_checked_does_not_stand_if_the_run_is_terminated(client):
+    stuck, starts = stuck_once("check")
+    agent = durable(Agent(script("Unchecked."), check=lambda answer, deps: stuck.execute()))
+    async with mortal(agent, client):
+        run = await agent.start(client, "Go.")
+        await starts.get()
+    await client.get_workflow_handle(run.id).terminate()
+    events = await follow(run)
+    assert (shown_text(events), [m.text for m in events[-1].result.history.messages]) == ("", ["Go."])
+
+
+async def test_words_after_a_replys_last_call_stand_when_its_worker_is_lost(client):
+    slow, starts = stuck_once("slow", eager=False)
+    agent = durable(Agent(script([call("slow"), "Kept. "], "Done."), gadgets=[slow]))
+    async with mortal(agent, client):
+        run = await agent.start(client, "Go.")
+        await starts.get()
+    async with agent.worker(client):
+        events = await follow(run)
+    assert shown_text(events) == "".join(step.text for step in events[-1].result.steps) == "Kept. Done."
+
+
 async def test_a_fall_back_is_named_in_the_retry(client):
     def make():
         spare = script([call("double", {"n": 1}), DOLLAR], ["Done.", DOLLAR])
@@ -157,6 +162,8 @@ async def test_a_typed_sub_agent_pauses_twice_in_one_step(client):
     requests = only(events, "approval_required", "human_input_required")
     assert [request.invocation_id.partition("/")[0] for request in requests] == ["r", "r"]
     assert (events[-1].result.gadget_results[0].text, events[-1].result.cost) == ('{"total":2}', 5)
+    inner = [event.event for event in only(events, "gadget_progress")]
+    assert [event.result.text for event in only(inner, "gadget_result")] == ["2", "Because."]
 
 
 async def test_a_sub_agent_spends_from_the_one_budget_across_turns(client):
@@ -175,7 +182,9 @@ async def test_a_sub_agent_goes_on_from_its_own_steps_when_its_worker_is_lost(cl
         await starts.get()
     async with agent.worker(client):
         result = await run.result()
-    assert [outcome.result for outcome in result.gadget_results] == ["Perhaps paid."]
+    (told,) = result.gadget_results
+    assert told.result.startswith("Perhaps paid.")
+    assert "pay {} interrupted" in told.result
     assert [(r.gadget_name, r.status) for r in result.effects] == [("double", "ok"), ("pay", "interrupted")]
     doubled, paid = (r.text for message in model.requests[-1].messages for r in message.results)
     assert (doubled, "unknown" in paid, len(model.requests), starts.empty()) == ("2", True, 3, True)

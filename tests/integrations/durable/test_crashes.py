@@ -39,8 +39,7 @@ async def test_a_worker_is_killed_while_the_model_is_writing(cluster):
     doomed.kill()
     doomed.wait()
     cluster.release("x")
-    cluster.worker()
-    events = [event async for event in run]
+    events = await cluster.finish(run)
 
     assert outcomes(events) == {"done": "ok", "running": "unknown", "safe": "ok", "late": "interrupted"}
     assert Counter(cluster.ledger("start")) == {"done": 1, "running": 1, "safe": 2}
@@ -57,8 +56,7 @@ async def test_a_worker_is_killed_before_any_call(cluster):
     run = await cluster.agent.start(cluster.client, "Go.")
     await seen(run, lambda event: event.type == "text")
     doomed.kill()
-    cluster.worker()
-    assert shown_text([event async for event in run]) == "Whole."
+    assert shown_text(await cluster.finish(run)) == "Whole."
     assert cluster.server.requests[0].body == cluster.server.requests[1].body
 
 
@@ -72,8 +70,7 @@ async def test_an_approval_survives_and_is_used_once(cluster):
     await run.approve("running")
     await cluster.until(lambda: cluster.ledger("start"))
     doomed.kill()
-    cluster.worker()
-    events = [event async for event in run]
+    events = await cluster.finish(run)
 
     assert outcomes(events) == {"running": "unknown", "queued": "ok", "last": "ok"}
     assert cluster.ledger("start") == ["running", "queued", "last"]
@@ -91,12 +88,12 @@ async def test_a_worker_that_was_taken_for_dead_starts_no_call_and_changes_nothi
     await seen(run, lambda event: event.type == "text")
     frozen.send_signal(signal.SIGSTOP)
     thaw.open()
-    cluster.worker()
+    finishing = asyncio.create_task(cluster.finish(run))
     await cluster.until(lambda: cluster.ledger("end"))
     frozen.send_signal(signal.SIGCONT)
     await cluster.server.disconnected
     finish.open()
-    events = [event async for event in run]
+    events = await finishing
 
     assert cluster.ledger("start") == ["new"]
     assert outcomes(events) == {"new": "ok"}
@@ -220,9 +217,8 @@ async def test_the_manuals_example(client, monkeypatch, capsys):
     assert server.requests[1].results == ["Order 7 is refunded."]
 
 
-@pytest.mark.usefixtures("address")  # for its skip
-def test_the_benchmark_gives_both_rates():
-    printed = subprocess.check_output(
-        [sys.executable, ROOT / "benchmarks" / "durable.py", "--tiny"], text=True
-    )
+def test_the_benchmark_gives_its_figures(address):
+    command = [sys.executable, ROOT / "benchmarks" / "durable.py", "--tiny", "--address", address]
+    printed = subprocess.check_output(command, text=True)
+    assert len(re.findall(r"script of [\d,]+ calls: [\d.]+ ms", printed)) == 2
     assert re.findall(r"(\d) workers?: [\d.]+ runs a second", printed) == ["1", "2"]

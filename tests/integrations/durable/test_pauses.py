@@ -9,6 +9,7 @@ from integrations.durable.agents import (
     double,
     durable,
     first,
+    follow,
     mortal,
     refund,
     script,
@@ -17,7 +18,11 @@ from pydantic import BaseModel, Field
 
 from midstream import (
     Agent,
+    Gadget,
     GadgetContext,
+    GadgetError,
+    InvalidOutput,
+    LimitExceeded,
     Prices,
     Usage,
     UsageError,
@@ -67,6 +72,66 @@ async def test_of_two_answers_at_once_one_counts_and_the_other_is_refused(client
         (outcome,) = (await run.result()).gadget_results
     assert {type(approved), type(denied)} == {type(None), UsageError}
     assert outcome.status == ("ok" if approved is None else "denied")
+
+
+async def test_a_denial_has_its_reason_and_an_approval_its_parameters(client):
+    model = script([call("refund", {"n": 1}, id="a"), call("refund", {"n": 2}, id="b")], "Done.")
+    agent = durable(Agent(model, gadgets=[refund]))
+    async with agent.worker(client):
+        run = await agent.start(client, "Go.")
+        await first(run, "approval_required")
+        with pytest.raises(UsageError, match="dict of JSON data"):
+            await run.approve("a", [5])
+        await run.approve("a", {"n": 5})
+        await run.deny("b", "Too late.")
+        edited, denied = (await run.result()).gadget_results
+    assert (edited.parameters, edited.result.splitlines()[-1]) == ({"n": 5}, "10")
+    assert denied.error == "The user denied this call: Too late."
+
+
+async def test_a_gadget_with_no_execute_gets_its_result_from_a_client(client):
+    locate = Gadget(name="locate", schema={"type": "object"}, needs_approval=True)
+    model = script([call("locate", id="a"), call("locate", id="b")], "Done.")
+    agent, given = durable(Agent(model, gadgets=[locate])), {"a": {"x": 1}, "b": GadgetError("No signal.")}
+    async with agent.worker(client):
+        run, asked = await agent.start(client, "Go."), []
+        async for event in run:
+            if event.type == "approval_required":
+                await run.approve(
+                    event.invocation_id, {"exact": True} if event.invocation_id == "b" else None
+                )
+            elif event.type == "result_required":
+                asked.append(event.call.parameters)
+                await run.answer(event.invocation_id, given[event.invocation_id])
+    found, failed = event.result.gadget_results
+    assert (asked, found.result, failed.error.splitlines()[-1]) == (
+        [{}, {"exact": True}],
+        '{"x":1}',
+        "No signal.",
+    )
+
+
+async def test_an_answer_that_is_too_large_is_refused_and_can_be_given_again(client):
+    calls = [call("refund", {"n": 1}, id="a"), call("AskUser", {"question": "Why?"}, id="q")]
+    agent, huge = durable(Agent(script(calls, "Done."), gadgets=[refund, AskUser])), "ż" * 400_000
+    async with agent.worker(client):
+        run = await agent.start(client, "Go.")
+        await first(run, "approval_required")
+        for answering in run.answer("q", huge), run.deny("a", huge), run.approve("a", {"n": huge}):
+            with pytest.raises(LimitExceeded, match=r"The answer came to .* at most 1,900,000"):
+                await answering
+        await run.approve("a")
+        await run.answer("q", "")
+        assert [r.result for r in (await run.result()).gadget_results] == ["2", ""]
+
+
+async def test_repairs_are_counted_across_a_pause(client):
+    model = script("Wrong.", call("refund", {"n": 1}), "Wrong again.", "Never asked for.")
+    agent = durable(Agent(model, gadgets=[refund], check=lambda answer: False, max_repairs=1))
+    async with agent.worker(client):
+        with pytest.raises(InvalidOutput) as raised:
+            await follow(await agent.start(client, "Go."))
+    assert (raised.value.text, raised.value.result.text, len(model.requests)) == ("Wrong again.", "", 3)
 
 
 class Answer(BaseModel):

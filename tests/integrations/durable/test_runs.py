@@ -50,7 +50,7 @@ async def test_a_durable_run_comes_to_what_a_local_one_does(client):
     assert "".join(e.content for e in events if e.type == "text") == "Lost. Two at once.  Wait.It is 2 — dwa."
     (retry,) = (event for event in events if event.type == "retry")
     assert (retry.discarded, type(retry.error)) == (6, StreamInterrupted)
-    assert [event.message for event in events if event.type == "gadget_progress"] == ["doubling"]
+    assert [(e.message, e.data) for e in events if e.type == "gadget_progress"] == [("doubling", {"n": 1})]
     # With no worker left, another client still gets all of it.
     assert comparable(await remote.attach(client, run.id).result()) == comparable(local)
 

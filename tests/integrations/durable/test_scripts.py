@@ -14,8 +14,10 @@ from integrations.durable.agents import (
     follow,
     mortal,
     only,
+    records,
     refund,
     script,
+    statuses,
     stuck_once,
 )
 from integrations.durable.cluster import UNKNOWN
@@ -29,14 +31,6 @@ from midstream.integrations.temporal import _signals
 from midstream.testing import ScriptedModel
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(240)]
-
-
-def statuses(events):
-    """Of every call, in the order of the results. Each was announced once, and has one."""
-    results = [event.result for event in only(events, "gadget_result")]
-    calls = [event.call.invocation_id for event in only(events, "gadget_call")]
-    assert sorted(calls) == sorted(result.invocation_id for result in results) == sorted(set(calls))
-    return [(result.invocation_id, result.status) for result in results]
 
 
 async def test_a_script_goes_on_when_its_worker_is_killed(cluster):
@@ -55,8 +49,7 @@ paid
     doomed.kill()
     doomed.wait()
     cluster.release("x")
-    cluster.worker()
-    events = [event async for event in run]
+    events = await cluster.finish(run)
 
     paid, *rest = cluster.ledger("start")
     assert rest == ["safe", "safe", paid.replace("first", "second")]
@@ -72,8 +65,7 @@ async def test_a_script_starts_while_it_is_written_and_is_cut_off_with_its_worke
     run = await cluster.agent.start(cluster.client, "Go.")
     await cluster.until(lambda: "running" in cluster.ledger("start"))
     doomed.kill()
-    cluster.worker()
-    events = [event async for event in run]
+    events = await cluster.finish(run)
 
     assert cluster.ledger("start") == ["done", "running"]
     assert statuses(events) == [("s/1", "ok"), ("s/2", "interrupted"), ("s", "interrupted")]
@@ -203,3 +195,19 @@ async def test_a_worker_that_shuts_down_finishes_a_scripts_call_and_hands_the_re
     async with agent.worker(client):
         assert (await run.result()).gadget_results[0].status == "ok"
     assert ran == ["1", "2", "2"]
+
+
+async def test_what_a_script_stores_is_linear_in_its_calls(client):
+    async def work(n: int) -> int:
+        return n
+
+    async def stored(calls):
+        model = script(call("RunScript", {"code": f"for n in range({calls}):\n    await work(n=n)"}), "Done.")
+        agent = durable(Agent(model, gadgets=[work], scripts=True))
+        async with agent.worker(client):
+            run = await agent.start(client, "Go.")
+            assert len((await run.result()).effects) == calls
+        return sum(map(len, records(*await executions(client, run))))
+
+    few, many = await asyncio.gather(stored(10), stored(60))
+    assert many < 6 * few

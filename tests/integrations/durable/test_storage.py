@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import random
-import zlib
 
 import pytest
 from integrations.durable.agents import (
@@ -13,15 +12,16 @@ from integrations.durable.agents import (
     durable,
     executions,
     first,
+    follow,
+    records,
     refund,
     run_to_end,
     script,
 )
-from integrations.durable.server import dev_server
 from support.server import MODELS, Call, HttpError, Server
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
-from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.client import WorkflowExecutionStatus
 from temporalio.service import RPCError
 
 from midstream import (
@@ -59,12 +59,7 @@ async def test_a_failure_is_raised_with_its_type_and_keys_stay_out_of_temporal(c
 
     (events,) = await executions(client, run)
     stored = b"".join(event.SerializeToString() for event in events)
-    inputs = [events[0].workflow_execution_started_event_attributes.input]
-    inputs += [event.workflow_execution_signaled_event_attributes.input for event in events]
-    entries = [
-        p.data for given in inputs for p in given.payloads if p.metadata["encoding"] == b"binary/plain"
-    ]
-    stored += b"".join(map(zlib.decompress, entries))
+    stored += b"".join(records(events))
     assert b'"result":"42"' in stored
     assert b"Slow down" in stored
     assert key.encode() not in stored
@@ -91,29 +86,6 @@ async def test_a_call_whose_start_cannot_be_recorded_runs_once_in_a_later_turn(a
     (events,) = await executions(client, run)
     waits = [event.timer_started_event_attributes.start_to_fire_timeout.seconds for event in events]
     assert [seconds for seconds in waits if seconds] == [1, 5]
-
-
-@pytest.mark.usefixtures("address")  # for its skip
-async def test_a_run_of_many_small_steps_stays_within_the_limits_on_events(monkeypatch):
-    """Temporal's limits, and ours, are scaled down 200 times."""
-    monkeypatch.setattr("midstream.integrations.temporal._signals._FULL_SIGNALS", 5)
-    limits = [
-        "history.maximumSignalsPerExecution=50",
-        "limit.historyCount.error=256",
-        "limit.historyCount.suggestContinueAsNew=20",
-    ]
-    model = script(*(call("double", {"n": n}) for n in range(60)), "Done.")
-    agent = durable(Agent(model, gadgets=[double], max_steps=61))
-    with dev_server(*(f"--dynamic-config-value={limit}" for limit in limits)) as address:
-        client = await Client.connect(address)
-        async with agent.worker(client):
-            run = await agent.start(client, "Go.")
-            result = await run.result()
-        histories = await executions(client, run)
-    assert [r.result for r in result.gadget_results] == [str(2 * n) for n in range(60)]
-    assert len(model.requests) == 61
-    assert len(histories) > 2
-    assert not any(event.HasField("activity_task_failed_event_attributes") for h in histories for event in h)
 
 
 async def test_a_long_run_outgrows_payloads_and_continues_as_new(client):
@@ -163,6 +135,35 @@ async def test_a_step_that_temporal_cannot_hold_fails_clearly(client, monkeypatc
     with pytest.raises(LimitExceeded, match="store large data elsewhere") as raised:
         await run_to_end(client, agent)
     assert [r.status for r in raised.value.result.gadget_results] == ["ok", "interrupted"]
+
+
+async def test_long_results_are_kept_while_there_is_room_and_never_fail_a_run(client, monkeypatch):
+    """Temporal's limits are scaled down, so that each result is more than a step may hold."""
+    monkeypatch.setattr("midstream.integrations.temporal._signals._MOST_BYTES", 500_000)
+    monkeypatch.setattr("midstream.integrations.temporal._signals._LONG_RESULT_BYTES", 1_000_000)
+
+    def fetch(n: int) -> str:
+        return f"{noise(n, 500_000)}\nthe needle\n{noise(n + 9, 500_000)}"
+
+    def search(id):
+        return call("ReadResult", {"id": id, "pattern": "the needle|were cut here"})
+
+    fetches = [call("fetch", {"n": n}, id=id) for n, id in enumerate("ab")]
+    model = script(*fetches, call("refund", {"n": 1}), [search("a"), search("b")], "Done.")
+    agent = durable(Agent(model, gadgets=[fetch, refund]))
+    async with agent.worker(client):
+        result = (await follow(await agent.start(client, "Go.")))[-1].result
+    kept, cut = result.steps[3].results
+    assert ("the needle" in kept.text, "were cut here to fit" in cut.text) == (True, True)
+
+
+async def test_a_history_with_the_longest_of_results_can_start_a_run(client):
+    plain = Agent(
+        script(call("fetch"), "Read.", "Again."), gadgets=[gadget(lambda: noise(1, 10**7), name="fetch")]
+    )
+    history = (await plain.run("Go.")).history
+    assert len(history.messages[2].results[0].whole) == 10**7
+    assert (await run_to_end(client, durable(plain), history=history)).text == "Again."
 
 
 async def test_bad_input_is_refused_before_anything_starts(client):

@@ -8,7 +8,6 @@ from contextlib import suppress
 
 from temporalio import activity
 from temporalio.client import AsyncActivityCancelledError
-from temporalio.service import RPCError
 
 from midstream._core.events import WAIT_OF_REQUEST, Event
 from midstream._core.messages import Message
@@ -43,13 +42,14 @@ class TurnJournal:
         self._starts_recorded = asyncio.Event()
         self._starts_recorded.set()
         self._is_due = asyncio.Event()
-        self._writing = asyncio.create_task(self._keep_writing())
+        self._writing: asyncio.Task[None] | None = None
 
     def interrupt(self, why: activity.ActivityCancellationDetails | None) -> None:
         self.has_left |= not (why and why.cancel_requested)
         self.driver.stop()
 
     async def open(self, holder: object) -> tuple[State, list[Message], bool]:
+        self._writing = asyncio.create_task(self._keep_writing())
         for event in self._view.withdrawal():
             self.add_event(event)
         return self._view.state, self._take_messages(), False
@@ -63,7 +63,7 @@ class TurnJournal:
         if isinstance(entry, Started) and entry.kind != "parent" and not self._has_start:
             self._has_start, self._starts_recorded = True, asyncio.Event()
         elif isinstance(entry, Finished):
-            self._writing.get_loop().call_later(_SECONDS_AFTER_A_RESULT, self._is_due.set)
+            asyncio.get_running_loop().call_later(_SECONDS_AFTER_A_RESULT, self._is_due.set)
 
     def add_event(self, event: Event) -> None:
         is_spared = event.type == "gadget_progress" and self._writer.is_full
@@ -89,12 +89,13 @@ class TurnJournal:
     async def close(self, *, keep: bool) -> None:
         self._is_closed = True
         self._is_due.set()
-        await self._writing
+        if self._writing:
+            await self._writing
 
     async def _look_for_messages(self) -> None:
         try:
             posts = await self._reader.new_messages(activity.info().workflow_run_id)
-        except RPCError:
+        except Exception:  # of the server or of a codec, which is no reason for the run to fail
             self.driver.suspend()  # the next turn reads them with the rest
             return
         for post in posts:

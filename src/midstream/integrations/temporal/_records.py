@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from midstream._core.errors import LimitExceeded
-from midstream._engine.context.excerpts import excerpt
+from midstream._core.messages import GadgetResult
+from midstream._engine.context.excerpts import excerpt, whole_text
 from midstream._engine.state.encoding import Json
 from midstream._store.batches import Batch, encode
 
@@ -63,7 +64,7 @@ def check_payload(what: str, size: int, instead: str = _BY_URL) -> None:
 def fit_long_results(batch: Batch, room: int) -> int:
     """Keep the whole of the newest cut results in `room` compressed bytes. Gives how many that takes.
 
-    The others keep a head and a tail, with a note between them that `ReadResult` shows.
+    The others keep their head and tail, and no longer offer the rest to `ReadResult`.
     """
     used = 0
     for record in reversed(batch.records):
@@ -73,8 +74,9 @@ def fit_long_results(batch: Batch, room: int) -> int:
             elif (size := len(zlib.compress(encode(result["whole"]), level=3))) <= room - used:
                 used += size
             else:
-                shown = result.get("result") or result.get("error") or ""
-                result["whole"] = excerpt(result["whole"], 2 * len(shown))
+                field = "result" if result["status"] == "ok" else "error"
+                cut = GadgetResult("", {}, "", "ok", result.get(field), whole=result.pop("whole"))
+                result[field] = excerpt(whole_text(cut), len(cut.text))
     return used
 
 
