@@ -16,14 +16,15 @@ MODULES = [
     "midstream",
     "midstream.gadgets",
     "midstream.testing",
-    *(f"midstream.integrations.{name}" for name in ("ag_ui", "mcp", "otel", "temporal")),
+    *(f"midstream.integrations.{name}" for name in ("ag_ui", "ai_sdk", "mcp", "otel", "temporal")),
 ]
 MADE_BY_THE_LIBRARY = (
+    "Connection",
+    "Conversation",
     "DurableRun",
     "GadgetContext",
     "Model",
     "ObjectStream",
-    "PauseStore",
     "Run",
     "SyncObjectStream",
 )
