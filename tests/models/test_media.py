@@ -6,11 +6,12 @@ import re
 import pytest
 from models import sdk_types
 from models.harness import KEY
+from models.scenes import agent_on
 from support.rules import strict
-from support.server import MODELS, WIRES, Call, Server
+from support.server import MODELS, WIRES, Call, HttpError, Server
 from support.shared import shared_path
 
-from midstream import Agent, Document, Image, Midstream
+from midstream import Agent, BadRequestError, Document, Image, Midstream
 
 ROOT = shared_path("feature-recordings") / "media"
 PDF = Document.from_bytes(b"%PDF-1.7")
@@ -101,3 +102,16 @@ async def test_mistral_and_a_router_take_a_document_by_its_address():
     assert mistral.turns[-1]["content"][-1]["document_url"] == REMOTE[0].url
     router = await request_with("openrouter:a/b", REMOTE[:1])
     assert router.turns[0]["content"][1]["file"] == {"filename": "a.pdf", "file_data": REMOTE[0].url}
+
+
+async def test_an_object_is_not_made_up_without_the_document_that_it_is_about():
+    def reply(request):
+        return HttpError(400) if b"JVBERi0" in request.raw else "1"
+
+    with Server(reply) as server:
+        run = agent_on(server, "anthropic").run(["The total?", Document.from_bytes(b"%PDF-1.4")], output=int)
+        with pytest.raises(BadRequestError):
+            await run
+        assert (
+            await agent_on(server, "anthropic").run("One?", history=run.result.history, output=int)
+        ).object == 1

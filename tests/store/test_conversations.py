@@ -12,6 +12,7 @@ from support.scripts import script
 from midstream import (
     Agent,
     Approve,
+    BadRequestError,
     ConversationBusy,
     GadgetContext,
     History,
@@ -353,3 +354,66 @@ def test_bad_input_is_refused(make):
     with pytest.raises(UsageError) as raised:
         make()
     assert "secret" not in str(raised.value)
+
+
+async def test_the_next_turn_can_follow_a_break_at_once(chat):
+    async for _ in scripted(["One", asyncio.Event()]).run("Go", conversation=chat):
+        break
+    assert [m.text for m in (await echo().run("Next", conversation=chat)).new_messages] == [
+        "Next",
+        "Re: Next",
+    ]
+
+
+async def test_a_run_that_was_just_started_is_the_one_that_is_followed_or_cancelled(chat):
+    await echo().run("One", conversation=chat)
+    second = asyncio.ensure_future(echo().run("Two", conversation=chat))
+    assert shown_text(event for _, event in await followed(chat)) == (await second).text == "Re: Two"
+    third = asyncio.ensure_future(scripted([asyncio.Event()]).run("Three", conversation=chat))
+    await chat.cancel()
+    assert (await third).stop_reason == "cancelled"
+
+
+async def test_a_repeated_answer_gives_the_same_text_and_elements(chat):
+    agent = scripted(PAY, "[1, 2]", gadgets=[Probe("pay", needs_approval=True).gadget])
+    await agent.run("Pay", conversation=chat)
+    for _ in range(2):
+        stream = await agent.stream_object(
+            structured_output=list[int], conversation=chat, answers={"a": True}
+        )
+        assert [item async for item in stream.element_stream] == await stream.object == [1, 2]
+    assert await agent.ask_and_collect(conversation=chat, answers={"a": True}) == "[1, 2]"
+    assert shown_text(event for _, event in await followed(chat)) == ""
+
+
+async def test_an_earlier_turns_answer_does_not_restart_a_turn_that_failed(chat):
+    probe = Probe("pay", needs_approval=True)
+    agent = scripted(PAY, "Paid", BadRequestError("No."), gadgets=[probe.gadget])
+    await agent.run("Pay", conversation=chat)
+    await agent.run(conversation=chat, answers={"a": True})
+    with pytest.raises(BadRequestError):
+        await agent.run("More", conversation=chat)
+    assert (await agent.run(conversation=chat, answers={"a": True})).stop_reason == "error"
+    assert len(agent.model.requests) == 3
+
+
+async def test_changing_a_result_does_not_change_the_call_that_waits(chat):
+    probe = Probe("pay", needs_approval=True)
+    agent = scripted(PAY, "Paid", gadgets=[probe.gadget])
+    paused = await agent.run("Pay", conversation=chat)
+    for shown in (paused.tool_calls[0], paused.history.held[0].call, paused.new_messages[1].calls[0]):
+        shown.parameters["tag"] = "other"
+    await agent.run(conversation=chat, answers={"a": True})
+    assert probe.ran == ["a"]
+
+
+async def test_many_pauses_go_on_in_turn_from_memory_and_from_snapshots(chats):
+    probe = Probe("pay", needs_approval=True)
+    replies = [["Some prose. " * 20, call("pay", {"tag": str(number)})] for number in range(60)]
+    agent = scripted(*replies, "Done", gadgets=[probe.gadget], max_steps=100)
+    result = await agent.run("Pay", conversation=chats[0])
+    while result.pending:
+        chat, answers = chats[len(probe.ran) // 2 % 2], {result.pending[0].invocation_id: True}
+        result = await agent.run(conversation=chat, answers=answers)
+    assert (probe.ran, result.steps[-1].number) == ([str(number) for number in range(60)], 61)
+    assert await chats[0].transcript() == list(result.history.messages)

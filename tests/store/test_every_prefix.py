@@ -193,7 +193,7 @@ async def judge(seed, monkeypatch, server=None):
 
 
 @pytest.mark.timeout(180)
-@pytest.mark.parametrize("seed", [pytest.param(s, marks=[pytest.mark.real] * (s > 1)) for s in SEEDS])
+@pytest.mark.parametrize("seed", [pytest.param(s, marks=[pytest.mark.real] * (s != 3)) for s in SEEDS])
 async def test_a_run_is_taken_up_from_every_prefix(seed, monkeypatch, caplog):
     caplog.set_level(logging.CRITICAL)
     rules = strict(lambda request: "Fine.")

@@ -13,6 +13,8 @@ from store.worker import desk
 
 from midstream import ConversationBusy, Store
 
+pytestmark = pytest.mark.real
+
 
 async def no_wait():
     pass
@@ -167,3 +169,56 @@ async def test_another_process_cancels_a_run_and_a_dead_one(start, chat, tmp_pat
             "cancelled",
         )
     assert [tag for tag, _ in ran(tmp_path)] == ["slow", "slow"]
+
+
+FORKS = """
+import os, sys
+from midstream import Agent, Store
+from midstream.testing import ScriptedModel
+
+store, agent = Store(sys.argv[1]), Agent(ScriptedModel(lambda request: "Done"))
+agent.run("Go", conversation=store.conversation("parent")).wait()
+opened, closed = os.pipe(), os.pipe()
+if not (child := os.fork()):
+    agent.run("Go", conversation=store.conversation("early")).wait()
+    os.write(opened[1], b".")
+    os.read(closed[0], 1)
+    agent.run("Go", conversation=store.conversation("late")).wait()
+    os._exit(0)
+os.read(opened[0], 1)
+store.close()
+os.write(closed[1], b".")
+os.waitpid(child, 0)
+print(sorted(chat.id for chat in store.conversations_sync()))
+"""
+
+
+def test_a_forked_process_loses_nothing(location):
+    done = subprocess.run([sys.executable, "-c", FORKS, location], capture_output=True, text=True)
+    assert done.stdout == "['early', 'late', 'parent']\n", done.stderr
+
+
+DIES = """
+import os, sys
+from midstream import Agent, Store, gadget
+from midstream.testing import ScriptedModel
+
+async def pay() -> str:
+    return "Paid"
+
+async def look() -> None:
+    os._exit(3)
+
+calls = [ScriptedModel.call("pay"), ScriptedModel.call("look")]
+replies = lambda request: "Done" if len(request.messages) > 1 else calls
+agent = Agent(ScriptedModel(replies), gadgets=[gadget(pay, exclusive=True), gadget(look, read_only=True)])
+chat = Store(sys.argv[1]).conversation("t1")
+result = agent.run("Go" if chat.status_sync() == "new" else None, conversation=chat).wait()
+print([result.status for result in result.gadget_results])
+"""
+
+
+def test_a_read_that_kills_its_process_loses_no_result_and_is_given_up(tmp_path):
+    command = [sys.executable, "-c", DIES, tmp_path / "chats.db"]
+    printed = [subprocess.run(command, capture_output=True, text=True).stdout for _ in range(5)]
+    assert printed == [""] * 4 + ["['ok', 'interrupted']\n"]

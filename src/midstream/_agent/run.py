@@ -92,6 +92,11 @@ class Run(Generic[Output]):
 
     async def __aenter__(self) -> Self:
         self._start()
+        try:
+            await self._driver.opened()  # so that any process can follow, steer or cancel a stored run
+        except BaseException:
+            await self._stopped()
+            raise
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -121,7 +126,10 @@ class Run(Generic[Output]):
             while feed.events or not feed.closed:
                 if not feed.events:
                     await feed.arrival()
-                elif requests.open:
+                    continue
+                if journal := self._driver.log.journal:
+                    await journal.before_reading()
+                if requests.open:
                     for event in feed.take():
                         yield (event,)
                         requests.pass_over(event)

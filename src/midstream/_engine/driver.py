@@ -22,7 +22,8 @@ from midstream._engine.feed import Feed
 from midstream._engine.hooks import Hooks
 from midstream._engine.ledger import Budget, Ledger
 from midstream._engine.loop import Loop
-from midstream._engine.output.judge import read_answer
+from midstream._engine.output.display import Display
+from midstream._engine.output.judge import show_again
 from midstream._engine.plan import Plan
 from midstream._engine.state.encoding import error_data
 from midstream._engine.state.entries import Ended, Loaded
@@ -200,10 +201,13 @@ class Driver:
         if self._start.only_compact:
             await self._loop.compact()
             return "done"
-        answer = state.work.steps[-1:] if state.ending == "done" or not self._has_opened else None
+        was_answered, steps = state.ending == "done" or not self._has_opened, state.totals.steps
         reason = await self._loop.run() if self._has_opened else state.stop_reason or "done"
-        if output and reason == "done" and answer == state.work.steps[-1:]:
-            self._object = await read_answer(output, state.work.text)
+        if reason == "done" and was_answered and state.totals.steps == steps:
+            with self.feed.unforwarded():
+                self._object = await show_again(state.work.text, output, Display(self.feed, steps))
+        elif reason not in ("done", "paused") and self._has_opened and self._start.journal:
+            await scope.may_go_on(closing=True)  # a message that the store has accepted joins the history
         return reason
 
     async def _new_scope(self) -> RunScope:

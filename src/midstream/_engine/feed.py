@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from midstream._core.events import Event, GadgetProgressEvent, ObjectEvent
@@ -45,6 +46,15 @@ class Feed:
 
     def observe_with(self, observers: Sequence[Callable[[Event], object]]) -> None:
         self._observers = [*self._forward, *observers]
+
+    @contextmanager
+    def unforwarded(self) -> Iterator[None]:
+        """For events that the journal, or the run above, has had from an earlier process."""
+        observers, self._observers = self._observers, self._observers[len(self._forward) :]
+        try:
+            yield
+        finally:
+            self._observers = observers
 
     def put(self, event: Event) -> None:
         if self.wanted and not (self.divert and self.divert(event)):

@@ -119,7 +119,7 @@ class Toolbox:
     def _finder(self, gadgets: Sequence[Gadget]) -> Gadget:
         from midstream._engine.context.deferred import Finder
 
-        return Finder(gadgets, self.scripts.functions if self.scripts else {}).find_gadgets
+        return Finder(gadgets, self.scripts.signature if self.scripts else None).find_gadgets
 
     async def _refresh(self) -> None:
         listed = {source: await source.current() for source in self._listed}

@@ -103,7 +103,10 @@ async def stream_with_media(
     words = dict.fromkeys(items, _REFUSED) | dict.fromkeys(usable, _NO_ROOM)
     usable = _newest_that_fit(usable, limits)
     refusal: ModelError | None = None
+    needed = _needed(request, found)
     for suspects in _suspects(usable):
+        if needed.intersection(suspects):
+            continue
         kept = {*usable} - {*suspects}
         reasons = {item: why for item, why in words.items() if item not in kept}
         reasons |= dict.fromkeys(suspects, _REFUSED)
@@ -160,6 +163,14 @@ def _newest_that_fit(items: list[_Item], limits: Limits) -> list[_Item]:
         gone += 1
     left_out = {*pictures[:gone]}
     return [item for item in items if item not in left_out]
+
+
+def _needed(request: Request, found: list[_Attached | None]) -> set[_Item]:
+    """The prompt's own media, if an object is asked for. It has no room to say that it saw none of them."""
+    pairs = zip(reversed(request.messages), reversed(found), strict=True)
+    prompts = (media for message, media in pairs if message.role == "user" and not message.by_library)
+    media = next(prompts, None) if request.output_schema else None
+    return set(media.items) if media else set()
 
 
 def _suspects(items: list[_Item]) -> Iterator[list[_Item]]:

@@ -53,6 +53,10 @@ class RunScript(Gadget):
         narrowed.functions = kept
         return narrowed
 
+    def signature(self, gadget: Gadget) -> str | None:
+        name = next((name for name, own in self.functions.items() if own.name == gadget.name), None)
+        return functions.signature(name, gadget) if name else None
+
     def in_step(self, config: StepConfig, scheduler: Scheduler, reply: Reply) -> Submit:
         offered = config.rules.gadgets
         if self.name not in offered:

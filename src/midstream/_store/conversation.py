@@ -91,6 +91,7 @@ class Conversation:
             tables.post(session, head, message)
             return head.key
 
+        await self._let_run_begin()
         self._site.watchers.nudge(await self._site.database.write(post), holder=True)
 
     async def cancel(self) -> None:
@@ -102,6 +103,7 @@ class Conversation:
                 tables.post(session, head, None)
             return head
 
+        await self._let_run_begin()
         if not (head := await self._site.database.write(post)) or head.status in ("new", "idle"):
             return
         self._site.watchers.nudge(head.key, holder=True)
@@ -144,6 +146,7 @@ class Conversation:
         check_number("after, a position that follow gave,", after, whole=True, zero=True)
 
         async def pairs() -> AsyncGenerator[Sequence[tuple[int, Event]], None]:
+            await self._let_run_begin()
             async with aclosing(self._follow(after)) as batches:
                 async for batch in batches:
                     yield [(one.position, one.event) for one in batch]
@@ -218,6 +221,10 @@ class Conversation:
             is_whole = True
         finally:
             await asyncio.shield(journal.close(keep=is_whole))
+
+    async def _let_run_begin(self) -> None:
+        """One that this process has just started is the run that the caller means."""
+        await self._site.wait_while(self._name, lambda journal: journal.is_beginning)
 
     async def _head(self) -> Head | None:
         return await self._site.database.read(partial(tables.head, name=self._name))

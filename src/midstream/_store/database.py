@@ -55,6 +55,7 @@ class Database(ABC):
     writers = 1
     readers = 2  # with none, the writers read too
     shares_commits = True
+    is_remote = False
 
     def __init__(self) -> None:
         self.held: set[tuple[int, int]] = set()  # the keys and epochs of this process's claims
@@ -85,8 +86,19 @@ class Database(ABC):
         return await self._submit(work, durable)
 
     def close(self) -> None:
-        self._writing.close()
-        self._reading.close()
+        self.pause()
+        self.resume()
+
+    def pause(self) -> None:
+        """Close the connections, and open none until `resume`. Work that comes meanwhile waits."""
+        if self._pid == os.getpid():
+            self._writing.pause()
+            self._reading.pause()
+
+    def resume(self) -> None:
+        if self._pid == os.getpid():
+            self._writing.resume()
+            self._reading.resume()
 
     def _start(self) -> None:
         self._pid, self.held = os.getpid(), set()
@@ -99,15 +111,13 @@ class Database(ABC):
         loop = asyncio.get_running_loop()
         outcome: asyncio.Future[T] = loop.create_future()
         (self._reading if durable is None else self._writing).add(_Task(work, durable, outcome))
-        timer = loop.call_later(_ANSWER_SECONDS, self._give_up, outcome)
-        try:
+        if not self.is_remote:
             return await outcome
-        finally:
-            timer.cancel()
-
-    def _give_up(self, outcome: asyncio.Future[Any]) -> None:
-        error = StoreError(f"The store {self.name} gave no answer in {_ANSWER_SECONDS} s. Try again later.")
-        _settle([(outcome, None, error)])
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                return await outcome
+        except TimeoutError:
+            raise StoreError(f"The store {self.name} gave no answer in {_ANSWER_SECONDS} s.") from None
 
 
 class _Workers:
@@ -116,26 +126,34 @@ class _Workers:
         self._most = most
         self._tasks: deque[_Task] = deque()
         self._changed = threading.Condition(threading.Lock())
-        self._threads: set[threading.Thread] = set()
-        self._idle = 0
-        self._closing = False
+        self._threads: list[threading.Thread] = []  # some may be closing their connections, or have ended
+        self._serving = self._idle = self._pauses = 0
 
     def add(self, task: _Task) -> None:
         with self._changed:
             self._tasks.append(task)
-            if len(self._tasks) > self._idle and len(self._threads) < self._most:
-                self._threads.add(thread := threading.Thread(target=self._serve, daemon=True))
-                thread.name = "midstream-store"
-                thread.start()
-            self._changed.notify()
+            self._staff()
 
-    def close(self) -> None:
+    def pause(self) -> None:
         with self._changed:
-            self._closing, threads = True, list(self._threads)
+            self._pauses += 1
+            threads = list(self._threads)
             self._changed.notify_all()
         for thread in threads:
-            thread.join(LOCK_SECONDS)
-        self._closing = False
+            thread.join(2 * LOCK_SECONDS)
+
+    def resume(self) -> None:
+        with self._changed:
+            self._pauses -= 1
+            self._staff()
+
+    def _staff(self) -> None:
+        if len(self._tasks) > self._idle and self._serving < self._most and not self._pauses:
+            self._serving += 1
+            thread = threading.Thread(target=self._serve, name="midstream-store", daemon=True)
+            thread.start()
+            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        self._changed.notify()
 
     def _serve(self) -> None:
         session: Session | None = None
@@ -153,12 +171,12 @@ class _Workers:
     def _take(self) -> list[_Task]:
         """All the writes that wait share one commit, which is what lets one file serve many runs."""
         with self._changed:
-            while not self._tasks:
+            while self._pauses or not self._tasks:
                 self._idle += 1
-                woken = not self._closing and self._changed.wait(_IDLE_SECONDS)
+                woken = not self._pauses and self._changed.wait(_IDLE_SECONDS)
                 self._idle -= 1
-                if not (woken or self._tasks or (self._database.held and not self._closing)):
-                    self._threads.discard(threading.current_thread())
+                if self._pauses or not (woken or self._tasks or self._database.held):
+                    self._serving -= 1
                     return []
             tasks = [self._tasks.popleft()]
             if self._database.shares_commits and tasks[0].durable is not None:

@@ -40,6 +40,9 @@ from midstream._store.watcher import Watch
 _WRITE_SECONDS = 0.2  # what nobody waits for, such as text, is written this often
 # Each write costs as much as several chunks, so a process with many runs writes their text less often.
 _TEXT_WRITES_A_SECOND, _LONGEST_WRITE_SECONDS = 500, 2.0
+# What a crash must not lose. The run often writes it sooner, with a call's start or the end of a step.
+_URGENT, _URGENT_SECONDS = (entries.Finished, entries.Replied, entries.Started, entries.Held), 0.002
+_PAUSED_STATES_KEPT = 16
 _TITLE_CHARACTERS = 100
 _ANSWERS_KEPT = 1_000
 # A snapshot is written once it would halve the reading of a log that is longer than this.
@@ -64,6 +67,8 @@ class StoreJournal:
         self._posts_taken = self._posts_seen = self._batches = 0
         self._is_writing = self._is_closing = self._is_closed = self._is_lost = self._has_entries = False
         self._is_ending = False
+        self._results = self._results_stored = 0  # of calls that had effects
+        self._paused: State | None = None
         self._has_begun = asyncio.Event()
         self._one_write = asyncio.Lock()
         self._timer: asyncio.TimerHandle | None = None
@@ -75,10 +80,28 @@ class StoreJournal:
 
     @property
     def is_current(self) -> bool:
-        return time.monotonic() - self._watch.confirmed < self._site.takeover_after * 0.75
+        is_fresh = time.monotonic() - self._watch.confirmed < self._site.takeover_after * 0.75
+        return is_fresh and not self.owes_result
+
+    @property
+    def owes_result(self) -> bool:
+        """Whether a call that had effects has a result which the store does not."""
+        return self._results_stored < self._results
+
+    @property
+    def is_beginning(self) -> bool:
+        return not self._has_begun.is_set()
+
+    @property
+    def is_leaving(self) -> bool:
+        return self._is_closed or (self._holder is not None and self._holder.stopping)
 
     async def open(self, holder: Holder | None) -> tuple[State, list[Message], bool]:
-        self._holder, self.loop, began = holder, asyncio.get_running_loop(), time.monotonic()
+        self._holder, self.loop = holder, asyncio.get_running_loop()
+        if self._name in self._site.claims:  # as after a `break` out of the last run
+            await self._site.wait_while(self._name, lambda other: other.is_leaving)
+        self._site.claims.setdefault(self._name, self)
+        began = time.monotonic()
         self._claiming = asyncio.ensure_future(self._site.database.write(self._claim, durable=False))
         batches, posts = await asyncio.shield(self._claiming)
         head = self._head
@@ -86,7 +109,8 @@ class StoreJournal:
         self._watch = Watch(head.key, self._write_now, head.epoch, (head.posts, head.epoch), began)
         self._site.watchers.add(self._watch)
         replay = await asyncio.to_thread(self._replay, batches) if batches else Replay()
-        self._state, self._status_at_claim = replay.state, resting_status(replay.state) if batches else None
+        replay.state = self._state = self._paused or replay.state
+        self._status_at_claim = resting_status(self._state) if head.batches else None
         self.position = head.epoch << EPOCH_BITS
         self._batch = Batch(self.position)
         self._site.journals[head.key] = self
@@ -104,8 +128,13 @@ class StoreJournal:
         self._is_ending = isinstance(entry, entries.Ended) and state.parent is None
         if self._is_ending:
             self.position += 1  # its `finish`, which followers read from the store, after its other events
-        elif isinstance(entry, entries.Finished):
-            self._write_soon(0.002)  # the loop usually writes it sooner, with the end of its step
+        elif isinstance(entry, _URGENT):
+            if isinstance(entry, entries.Finished) and state.step:
+                self._results += state.step.calls[entry.result.invocation_id].kind in (
+                    "effects",
+                    "idempotent",
+                )
+            self._write_soon(_URGENT_SECONDS)
         elif isinstance(entry, entries.Queued):
             self.loop.call_soon_threadsafe(self._write_soon, 0)
 
@@ -134,6 +163,10 @@ class StoreJournal:
         await self._has_begun.wait()
         return self._head.epoch << EPOCH_BITS if self._head and self._is_writing else None
 
+    async def before_reading(self) -> None:
+        if self.owes_result:
+            await self.catch_up()
+
     async def catch_up(self) -> bool:
         """Write all so far, for a follower. False if that cannot be done now."""
         with suppress(StoreError):
@@ -143,31 +176,41 @@ class StoreJournal:
         return False
 
     async def close(self, *, keep: bool) -> None:
-        self._is_closed = True
-        if self._claiming:
-            await asyncio.gather(self._claiming, return_exceptions=True)
-        if not (head := self._head):
-            self._has_begun.set()
-            return
+        self._is_closed, site = True, self._site
+        is_released = False
         try:
-            if self._has_entries and (keep or self._is_writing):
-                self._begin_writing()
-                self.changes["status"] = resting_status(self._state)
-            else:
-                self._batch, self._posts_taken = Batch(0), 0
-                # Its last holder may have died between its last entry and saying so.
-                self.changes = {"status": self._status_at_claim or head.resting, "updated": head.updated}
-            await self._write(durable=self._is_writing, releases=True)
-        except StoreError:
-            self._site.database.held.discard((head.key, head.epoch))
-            self._site.database.stop_holding()
-            raise
+            if self._claiming:
+                await asyncio.wait([self._claiming])
+            # A claim that failed may have been rolled back, and its epoch given to another.
+            if self._head and self._claiming and not self._claiming.exception():
+                await self._release(self._head, keep=keep)
+                is_released = True
         finally:
-            self._site.database.held.discard((head.key, head.epoch))
-            self._let_go(head)
+            if head := self._head:
+                site.database.held.discard((head.key, head.epoch))
+                if not is_released:
+                    site.database.stop_holding()
+                self._let_go(head)
+            if site.claims.get(self._name) is self:
+                del site.claims[self._name]
+            self._has_begun.set()
+
+    async def _release(self, head: Head, *, keep: bool) -> None:
+        if self._has_entries and (keep or self._is_writing):
+            self._begin_writing()
+            self.changes["status"] = resting_status(self._state)
+        else:
+            self._batch, self._posts_taken = Batch(0), 0
+            # Its last holder may have died between its last entry and saying so.
+            self.changes = {"status": self._status_at_claim or head.resting, "updated": head.updated}
+        is_paused, kept = self._is_writing and self.changes["status"] == "paused", self._site.paused
+        await self._write(durable=self._is_writing, releases=True)
+        if is_paused and not self._is_lost:
+            kept[head.key] = head.epoch, self._state
+            for key in list(kept)[:-_PAUSED_STATES_KEPT]:
+                kept.pop(key, None)
 
     def _let_go(self, head: Head) -> None:
-        self._has_begun.set()
         if self._timer:
             self._timer.cancel()
         if hasattr(self, "_watch"):
@@ -185,7 +228,9 @@ class StoreJournal:
             raise ConversationBusy(
                 f"The conversation {head.id!r} is running. Follow it, send it a message, or wait for its end."
             )
-        batches = tables.batches(session, head.key, head.snapshot, head.batches) or []
+        epoch, paused = self._site.paused.pop(head.key, (None, None))
+        self._paused = paused if epoch == head.epoch else None
+        batches = [] if self._paused else tables.batches(session, head.key, head.snapshot, head.batches) or []
         self._head, self._batches = head._replace(epoch=head.epoch + 1), head.batches
         self._site.database.held.add((head.key, head.epoch + 1))
         tables.claim(session, head.key, self._site.lease)
@@ -196,9 +241,7 @@ class StoreJournal:
         for batch in batches:
             replay.fold(batch)
         state = replay.state
-        if not (state.is_running or state.step) and size > max(
-            _SHORT_LOG_BYTES, 2 * state.conversation.characters
-        ):
+        if not state.is_running and size > max(_SHORT_LOG_BYTES, 2 * state.conversation.characters):
             answered = dict(list(state.answered.items())[-_ANSWERS_KEPT:])
             snapshot = entry_data(state, entries.Loaded(history_of(state), answered)) | {"snapshot": True}
             self._snapshot = snapshot if 2 * len(encode(snapshot)) < size else None
@@ -259,7 +302,7 @@ class StoreJournal:
                 if self._batch.records:
                     self._unsent.append(self._batch.encoded())
                     self._batch, self._batches = Batch(self.position), self._batches + 1
-            changes, began = dict(self.changes), time.monotonic()
+            changes, results, began = dict(self.changes), self._results, time.monotonic()
             new = tables.Append(
                 *(head.key, head.epoch, self._batches, [*self._unsent], self._site.lease, self._posts_taken),
                 closing=self._is_closing,
@@ -267,7 +310,7 @@ class StoreJournal:
                 releases=releases,
             )
             posts = await self._site.database.write(partial(tables.append, new=new), durable=durable)
-            self._unsent, self._posts_taken = [], 0
+            self._unsent, self._posts_taken, self._results_stored = [], 0, results
             self.changes = {name: value for name, value in self.changes.items() if changes.get(name) != value}
             self._site.watchers.nudge(head.key, holder=False)
         if posts is None:

@@ -23,6 +23,7 @@ class Postgres(Database):
     """A process shows that it is alive by an advisory lock, which the server drops with its connections."""
 
     writers = 4
+    is_remote = True
     shares_commits = False  # two processes could lock the same rows in opposite orders
 
     def __init__(self, url: str, takeover_after: float) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import sqlite3
+import sys
 import threading
 import time
 import weakref
@@ -14,6 +15,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from midstream._core.open_databases import add_database
 from midstream._store import schema
 from midstream._store.database import LOCK_SECONDS, Database, Session
 
@@ -28,6 +30,26 @@ _ADVICE = {
 }
 
 
+# A fork inherits SQLite's record of its locks and not the locks, and would lose what it wrote.
+_connected: weakref.WeakSet[SQLite] = weakref.WeakSet()
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    _forking.paused = list(_connected)
+    for database in _forking.paused:
+        database.pause()
+
+
+def _after_fork() -> None:
+    for database in _forking.__dict__.pop("paused", ()):
+        database.resume()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork)
+
+
 class SQLite(Database):
     """A process shows that it is alive by holding the lock of an empty file beside the database."""
 
@@ -38,6 +60,8 @@ class SQLite(Database):
         super().__init__()
 
     def connect(self) -> Session:
+        add_database(self.path)
+        _connected.add(self)
         with suppress(FileExistsError):
             os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
         session = _Session(self, sqlite3.connect(self.path, LOCK_SECONDS, isolation_level=None))

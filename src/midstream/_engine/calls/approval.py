@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from pydantic_core import to_json, to_jsonable_python
+from pydantic_core import to_jsonable_python
 
 from midstream._core.events import request_for
 from midstream._core.history import Wait
 from midstream._core.messages import GadgetCall, GadgetResult
 from midstream._engine.calls.scope import CallRules, RunScope
+from midstream._engine.state.accounts import with_edit_noted
 from midstream._engine.state.answers import Answer
 from midstream._engine.state.entries import Held
 from midstream._engine.state.records import CallRecord
@@ -104,11 +105,6 @@ class Approvals:
         self._run.log.write(
             Held(record.call.invocation_id, wait, record.changes_in(call), edited), self._state
         )
-
-
-def with_edit_noted(result: GadgetResult) -> GadgetResult:
-    note = f"[The user changed this call's parameters to {to_json(result.parameters).decode()}]"
-    return replace(result.with_text(f"{note}\n{result.text}"), memo=result.memo)
 
 
 def _denied(call: GadgetCall, answer: Answer) -> GadgetResult:

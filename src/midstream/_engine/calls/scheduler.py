@@ -18,12 +18,12 @@ from midstream._core.errors import did_you_mean
 from midstream._core.history import Wait
 from midstream._core.limits import HOOK_SECONDS_AFTER_STOP, SECONDS_FOR_STRAY_THREAD, SECONDS_TO_STOP
 from midstream._core.messages import GadgetCall, GadgetResult, copied
-from midstream._engine.calls.approval import Approvals, MustWait, Ready, Settled, with_edit_noted
+from midstream._engine.calls.approval import Approvals, MustWait, Ready, Settled
 from midstream._engine.calls.host import CallHost
 from midstream._engine.calls.job import Job, Phase
 from midstream._engine.calls.scope import CallRules, RunScope, StrayThread
 from midstream._engine.context.excerpts import head_and_tail
-from midstream._engine.state.accounts import all_outcomes_known, with_account
+from midstream._engine.state.accounts import all_outcomes_known, with_account, with_edit_noted
 from midstream._engine.state.entries import CallKind, Finished, Postponed, Refused, Started
 from midstream._engine.state.state import State
 from midstream._engine.state.stops import RUN_STOPPED, after_stop, interrupted
@@ -239,7 +239,9 @@ class Scheduler:
         changes = record.changes_in(call) if not job.body or self.rules.hooks.judges_scripts else None
         run.log.write(Started(id, kind, changes), self.state)
         journal, has_effects = run.log.journal, kind == "effects" or kind == "idempotent"
-        if run.is_stopping or run.suspension.wanted or (journal and (has_effects or not journal.is_current)):
+        # A rerun is recorded first too, or a read that kills its process would be run for ever.
+        must_record = journal is not None and (has_effects or record.starts > 1 or not journal.is_current)
+        if must_record or run.is_stopping or run.suspension.wanted:
             try:
                 if not await run.may_go_on(durable=has_effects):
                     raise MustWait

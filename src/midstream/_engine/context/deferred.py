@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -29,11 +29,11 @@ _FILLERS = re.compile(
 
 
 class Finder:
-    """`functions` are the gadgets by the names that scripts know them by, if the agent has scripts."""
+    """`signature` says how a script calls a gadget, if the agent has scripts and they can call it."""
 
-    def __init__(self, gadgets: Sequence[Gadget], functions: Mapping[str, Gadget]) -> None:
+    def __init__(self, gadgets: Sequence[Gadget], signature: Callable[[Gadget], str | None] | None) -> None:
         self._gadgets = gadgets
-        self._function_names = {gadget.name: name for name, gadget in functions.items()}
+        self._signature = signature
 
     @gadget(name=FIND_GADGETS, read_only=True)
     def find_gadgets(self, query: str) -> str:
@@ -46,10 +46,8 @@ class Finder:
         lines = []
         for found in best_matches(self._gadgets, query):
             lines.append(entry(found.name, shorten(found.description, _DESCRIPTION_CHARACTERS)))
-            if name := self._function_names.get(found.name):
-                from midstream._scripts.functions import description
-
-                lines.append(f"  In a script: {description({name: found}).splitlines()[-1]}")
+            if signature := self._signature and self._signature(found):
+                lines.append(f"  In a script: {signature}")
         return "\n".join(["You can now call:", *lines]) if lines else "Nothing matches. Try other words."
 
 

@@ -19,8 +19,14 @@ async def check_answer(answer: Any, checks: Sequence[Callable[..., Any]], deps: 
             raise InvalidOutput("The answer did not pass its check.")
 
 
-async def read_answer(output: OutputType, text: str) -> Any:
-    """The object in an answer that another process accepted."""
-    finder = AnswerFinder(output, Display(Feed.unread(), 0), calls_possible=False, keep_elements=True)
+async def show_again(text: str, output: OutputType | None, display: Display) -> Any:
+    """Give the reader an answer that an earlier run accepted. Gives its object."""
+    if output is None:
+        return display.text(text, (text,))
+    finder = AnswerFinder(output, display, calls_possible=False, keep_elements=True)
     finder.feed(text)
     return await finder.finish(text)
+
+
+async def read_answer(output: OutputType, text: str) -> Any:
+    return await show_again(text, output, Display(Feed.unread(), 0))

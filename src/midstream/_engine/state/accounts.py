@@ -60,6 +60,11 @@ def with_account(result: GadgetResult, record: CallRecord) -> GadgetResult:
     return result.with_text(f"{result.text}\n{account}") if account else result
 
 
+def with_edit_noted(result: GadgetResult) -> GadgetResult:
+    note = f"[The user changed this call's parameters to {to_json(result.parameters).decode()}]"
+    return replace(result.with_text(f"{note}\n{result.text}"), memo=result.memo)
+
+
 def abridged(result: GadgetResult) -> GadgetResult:
     """As much of a result as an account shows."""
     if len(result.text) <= _SHOWN_OF_VALUE and not result.attachments:

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from midstream._core.history import HeldCall, History, PausedRun
-from midstream._core.messages import GadgetResult, Message, Text
+from midstream._core.messages import GadgetResult, Message, Text, copied
 from midstream._engine.context.conversation import MessageList, with_results_joined
 from midstream._engine.state.accounts import abridged
 from midstream._engine.state.entries import Loaded
@@ -104,7 +104,7 @@ def _hold(state: State, record: CallRecord, held: HeldCall) -> None:
 
 
 def _held_call(record: CallRecord) -> HeldCall | None:
-    call = record.prepared or record.call
+    call = copied(record.prepared or record.call)
     if child := record.own_child:
         return HeldCall(call, "paused", history_of(child), record.edited)
     return HeldCall(call, record.wait, edited=record.edited) if record.wait else None

@@ -19,6 +19,8 @@ from midstream._engine.state.stops import Entries, after_crash, after_stop
 class Holder(Protocol):
     """The run, as its journal can steer it."""
 
+    stopping: bool
+
     def send(self, message: Message) -> None: ...
     def stop(self, failure: BaseException | None = None) -> None: ...
 
@@ -28,7 +30,7 @@ class Journal(Protocol):
 
     @property
     def is_current(self) -> bool:
-        """Whether it is sure, without asking, that no other process has taken the run over."""
+        """Whether a call with no effects may start unrecorded: the claim stands, and results are kept."""
 
     async def open(self, holder: Holder) -> tuple[State, list[Message], bool]:
         """Claim the run. Gives its state, the messages that wait for it, and whether it was cancelled."""
@@ -43,6 +45,9 @@ class Journal(Protocol):
 
         `durable` waits for the disk. After `closing`, no message is accepted until the next `sync`.
         """
+
+    async def before_reading(self) -> None:
+        """A reader that is told of a result may end the process, so this can wait until that is kept."""
 
     async def opened(self) -> int | None:
         """Wait for the first `sync`. Gives the position before the run's events, or else None."""
@@ -93,7 +98,9 @@ class Log:
         if not (prompt or state.step or state.queued):
             if not state.conversation.messages:
                 raise UsageError("There is no prompt. Pass one, or a history to continue.")
-            is_repeat = bool(answers or cancelled) and state.stop_reason not in (None, "error")
+            # After a failure, only this run's own answers try again. An earlier turn's are just late.
+            may_retry = state.stop_reason == "error" and not state.earlier_answers.issuperset(answers)
+            is_repeat = bool(answers or cancelled) and state.stop_reason is not None and not may_retry
             if state.stop_reason == "done" or is_repeat:
                 return False
         self.write(Opened(os.urandom(16).hex(), prompt, new))
@@ -119,7 +126,8 @@ class Log:
     def close_inbox(self, *, only_if_empty: bool = False) -> bool:
         """Refuse messages from now on. Gives whether it does."""
         with self.lock:
-            self._takes_messages &= only_if_empty and bool(self.state.queued)
+            if not (only_if_empty and self.state.queued):
+                self._takes_messages = False
             return not self._takes_messages
 
 

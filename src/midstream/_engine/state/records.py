@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import to_json
 
 from midstream._core.history import Wait
-from midstream._core.messages import GadgetCall, GadgetResult, Message, Part, ProviderData, Text
+from midstream._core.messages import GadgetCall, GadgetResult, Message, Part, ProviderData, Text, copied
 from midstream._core.results import FinishReason, Step
 from midstream._core.usage import Usage
 from midstream._engine.state.answers import Answer
@@ -74,6 +74,7 @@ class CallRecord:
                 self.starts += 1
             case Held():
                 self._prepare(entry.parameters)
+                self.prepared = copied(self.prepared or self.call)  # what is approved is exactly what runs
                 self.wait, self.answer, self.kind = entry.wait, None, None
                 self.edited |= entry.edited
             case Postponed():

@@ -61,6 +61,7 @@ class State:
         self.queued: list[Message] = []
         self.prompt: Message | None = None
         self.answered: dict[str, Answer] = {}
+        self.earlier_answers: frozenset[str] = frozenset()  # the ids answered before the latest prompt
         self.key = ""
         self.step: OpenStep | None = None
         self.totals = Totals()
@@ -132,10 +133,10 @@ class State:
             self.work, self.ending, self.continues_reply, self.models_failed = Work(), None, False, 0
             self.effects = self.effects if self.parent else []
         if entry.prompt or (has_ended and not step):
-            self.totals = Totals()
+            self.totals = Totals(steps=1 if step and step.reported is not None else 0)
         self.is_running, self.stop_reason, self.error, self.key = True, None, None, entry.key
         if entry.prompt:
-            self.prompt = entry.prompt
+            self.prompt, self.earlier_answers = entry.prompt, frozenset(self.answered)
             self.queued.append(entry.prompt)
         self.conversation.answer_latest(self.queued)
         if not step:
@@ -263,7 +264,8 @@ class State:
         totals.steps += is_new
         totals.steps_with_calls += is_new and bool(step.calls or step.ending == "continue")
         work.steps.append(report)
-        work.messages += messages if is_new else [Message("gadget", report.results)] * bool(report.results)
+        if is_new or report.results:
+            work.messages += messages if is_new else [Message("gadget", report.results)]
         work.text = entry.broken_text or report.text
         succeeded = [r for r in step.calls.values() if r.result and r.result.status == "ok"]
         for record in succeeded:
@@ -302,7 +304,8 @@ class State:
     def _deliver(self, entry: e.Delivered | None = None) -> Sequence[Event]:
         queued, self.queued = self.queued, []
         if queued:
-            self.totals.repairs *= self.ending != "done"  # a new question gets its own repairs
+            if self.ending == "done":  # a new question gets its own repairs
+                self.totals.repairs = 0
             self.ending = None
             self.conversation.current.update((id(message), message) for message in queued)
             self._add(queued)

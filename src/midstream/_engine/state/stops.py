@@ -12,10 +12,10 @@ from typing import Any, TypeAlias
 
 from midstream._core.events import OpenRequest, request_for
 from midstream._core.limits import MAX_RESULT_CHARACTERS
-from midstream._core.messages import Citation, GadgetResult
+from midstream._core.messages import Citation, GadgetResult, copied
 from midstream._core.results import RunResult, StopReason
 from midstream._engine.context.excerpts import head_and_tail
-from midstream._engine.state.accounts import with_account
+from midstream._engine.state.accounts import with_account, with_edit_noted
 from midstream._engine.state.entries import Ended, Entry, Finished, Replied, StepEnded, Withdrawn, Wrote
 from midstream._engine.state.histories import history_of
 from midstream._engine.state.records import CallRecord, OpenStep
@@ -44,15 +44,15 @@ def result_of(
         state.stop_reason or reason,
         work.text,
         work.object if state.stop_reason == "done" else None,
-        list(work.results),
+        [copied(result) for result in work.results],
         spending.usage,
-        list(work.steps),
+        [step._copied() for step in work.steps],
         history_of(state),
         pending(state),
         partial(spending.cost, len(spending.charges)),
         [part for message in work.messages for part in message.parts if isinstance(part, Citation)],
         list(work.messages),
-        list(state.effects),
+        [copied(result) for result in state.effects],
     )
 
 
@@ -145,4 +145,4 @@ def _finish(
         yield from after_stop(child, why, verdict)
     if record.children:
         result = head_and_tail(with_account(result, record), MAX_RESULT_CHARACTERS)
-    yield state, Finished(result)
+    yield state, Finished(with_edit_noted(result) if record.edited and not state.script else result)

@@ -14,7 +14,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.worker import Worker
 from typing_extensions import TypeForm
 
-from midstream._agent.agent import Agent
+from midstream import Agent
 from midstream._core.errors import UsageError
 from midstream._core.history import History
 from midstream._core.messages import Prompt

@@ -83,6 +83,9 @@ class TurnJournal:
             await self._look_for_messages()
         self._has_synced = True
 
+    async def before_reading(self) -> None:
+        pass  # a worker reads no events
+
     async def opened(self) -> int | None:
         return None  # followers have no positions
 

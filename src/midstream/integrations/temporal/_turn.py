@@ -10,7 +10,7 @@ from typing import Any
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from midstream._agent.agent import Agent
+from midstream import Agent
 from midstream._core.encoding import well_formed
 from midstream._core.errors import HistoryError, LimitExceeded, UsageError
 from midstream._engine.driver import Start
