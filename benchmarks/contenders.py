@@ -139,13 +139,17 @@ def agno(url, gadgets):
     return ask
 
 
-def pydantic_ai(url, gadgets):
-    from pydantic_ai import Agent, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta, UsageLimits
+def pydantic_ai_model(url):
     from pydantic_ai.models.openai import OpenAIChatModel
     from pydantic_ai.providers.openai import OpenAIProvider
 
-    model = OpenAIChatModel("gpt-4o", provider=OpenAIProvider(openai_client=openai_client(url)))
-    agent, limits = Agent(model, tools=gadgets), UsageLimits(request_limit=MAX_STEPS)
+    return OpenAIChatModel("gpt-4o", provider=OpenAIProvider(openai_client=openai_client(url)))
+
+
+def pydantic_ai(url, gadgets):
+    from pydantic_ai import Agent, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta, UsageLimits
+
+    agent, limits = Agent(pydantic_ai_model(url), tools=gadgets), UsageLimits(request_limit=MAX_STEPS)
 
     async def ask(prompt, on_text):
         async def handle(context, events):  # cheaper than run_stream_events, run_stream and iter
@@ -175,15 +179,19 @@ def openai_agents(url, gadgets):
     return ask
 
 
-def langchain(url, gadgets):
-    from langchain.agents import create_agent
+def langchain_model(url):
     from langchain_openai import ChatOpenAI
 
     # Its timeout for a stalled stream, which is on unless turned off, is a large share of a chunk's cost.
-    model = ChatOpenAI(
+    return ChatOpenAI(
         model="gpt-4o", base_url=url, api_key=KEY, http_async_client=transport(), stream_chunk_timeout=None
     )
-    agent = create_agent(model, tools=gadgets)
+
+
+def langchain(url, gadgets):
+    from langchain.agents import create_agent
+
+    agent = create_agent(langchain_model(url), tools=gadgets)
 
     async def ask(prompt, on_text):
         state = {"messages": [{"role": "user", "content": prompt}]}

@@ -6,16 +6,27 @@ import os
 import subprocess
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 
 import trials
+from actors import Actor
 from scenes import Job
 
 HERE = Path(__file__).resolve().parent
-PEERS = {"openai_loop", "agno", "openai_agents", "langchain", "pydantic_ai", "sdk", "jsonriver"}
+PEERS = {"openai_loop", "agno", "openai_agents", "langchain", "pydantic_ai", "mastra", "sdk", "jsonriver"}
+TELEMETRY_OFF = {
+    "AGNO_TELEMETRY": "false",
+    "LANGSMITH_TRACING": "false",
+    "LANGSMITH_TRACING_V2": "false",
+    "LANGCHAIN_TRACING_V2": "false",
+    "MASTRA_OFFLINE": "1",
+    "MASTRA_TELEMETRY_DISABLED": "1",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "PYDANTIC_AI_NO_BANNER": "1",
+}
 
 # The clock stops before the interpreter's teardown, which a user does not wait for.
 START = """
@@ -50,7 +61,7 @@ def session():
     """The server, and the contenders' processes, for as long as a section runs."""
     command = [sys.executable, HERE / "server.py"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
-        os.environ["BENCHMARK_URL"] = server.stdout.readline().strip()
+        os.environ.update(TELEMETRY_OFF, no_proxy="127.0.0.1", BENCHMARK_URL=server.stdout.readline().strip())
         try:
             yield
         finally:
@@ -72,6 +83,12 @@ def alone(trial, *arguments, **options):
 
 def start(contender):
     """Seconds from launching an interpreter to having an agent, and to the end of its first reply."""
+    if contender == "mastra":
+        launched = time.monotonic()
+        with Actor("mastra", gadgets=["echo"]) as actor:
+            ready = time.monotonic()
+            actor.converse(Job("text", 1))
+            return {"ready": ready - launched, "replied": time.monotonic() - launched}
     prompt = trials.fresh(Job("text", 1))
     code = START.format(contender=contender, url=os.environ["BENCHMARK_URL"], prompt=prompt)
     launched = time.monotonic()
@@ -79,10 +96,23 @@ def start(contender):
     return {"ready": ready - launched, "replied": replied - launched}
 
 
-def rounds(count, entries, once=()):
-    """Every entry once, and then again, so that a slow spell of the machine falls on all alike."""
+def rounds(count, entries, fewer=None):
+    """Every entry once, and then again, so that a slow spell of the machine falls on all alike.
+
+    `fewer` gives a smaller count to those that take long.
+    """
     figures = {name: [] for name in entries}
     for again, (name, entry) in product(range(1 if tiny else count), entries.items()):
-        if not (tiny and name in PEERS) and not (again and name in once):
+        if not (tiny and name in PEERS) and again < (fewer or {}).get(name, count):
             figures[name].append(entry())
     return figures
+
+
+def staggered(entries):
+    """For trials that mostly wait. They overlap, at offsets that keep their moments of work apart."""
+    with ThreadPoolExecutor(len(entries)) as pool:
+        started = {}
+        for name, entry in entries.items():
+            started[name] = pool.submit(entry)
+            time.sleep(0 if tiny else 1.3)
+        return {name: future.result() for name, future in started.items()}

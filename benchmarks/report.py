@@ -50,21 +50,18 @@ def not_measured(why):
 
 
 def publish(section, text, page=None):
-    """Replace what stands between the section's two comments."""
+    """Replace what stands between the section's two comments, if the page has them."""
     page = page or PAGE
     place = re.compile(rf"(<!-- {section} -->\n).*?(<!-- /{section} -->)", re.DOTALL)
     new, count = place.subn(lambda found: f"{found[1]}{text}\n{found[2]}", page.read_text("utf-8"))
-    if count != 1:
-        raise SystemExit(f"{page} needs the lines <!-- {section} --> and <!-- /{section} -->, once each.")
-    if not dry:
+    if count and not dry:
         page.write_text(new, "utf-8")
 
 
 def withdraw(section, why):
     """Old figures must not stand among new ones."""
     for page in (PAGE, README):
-        if f"<!-- {section} -->" in page.read_text("utf-8"):
-            publish(section, not_measured(why), page)
+        publish(section, not_measured(why), page)
 
 
 def draw(panels):

@@ -11,17 +11,9 @@ import time
 
 import measuring
 import report
-from sections import SECTIONS
+from sections import SECTIONS, TIMED
 
 SECONDS_FOR_A_SECTION = 900
-TELEMETRY_OFF = {
-    "AGNO_TELEMETRY": "false",
-    "LANGSMITH_TRACING": "false",
-    "LANGSMITH_TRACING_V2": "false",
-    "LANGCHAIN_TRACING_V2": "false",
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",
-    "PYDANTIC_AI_NO_BANNER": "1",
-}
 
 
 def measure_section(name):
@@ -50,16 +42,16 @@ def run_section(name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all unless given")
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}, or all; unless given, {', '.join(TIMED)}")
     parser.add_argument("--tiny", action="store_true", help="a smoke run, with no peers, that writes nothing")
     options = parser.parse_args()
-    if unknown := set(options.sections) - set(SECTIONS):
+    names = list(SECTIONS) if options.sections == ["all"] else options.sections or TIMED
+    if unknown := set(names) - set(SECTIONS):
         parser.error(f"there is no section {', '.join(unknown)}; choose from {', '.join(SECTIONS)}")
     measuring.tiny = report.dry = options.tiny
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    os.environ.update(TELEMETRY_OFF, no_proxy="127.0.0.1")
-    if failed := [name for name in options.sections or SECTIONS if not run_section(name)]:
+    if failed := [name for name in names if not run_section(name)]:
         sys.exit(f"Some sections failed. To run them again: scripts/benchmark {' '.join(failed)}")
 
 

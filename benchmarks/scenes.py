@@ -24,7 +24,7 @@ class Job(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A call of a gadget that takes `text` and returns it."""
+    """A call of a gadget that takes `text`."""
 
     gadget: str
     text: str
@@ -55,10 +55,16 @@ def shaped(shape, size):
 def replies(scene, size):
     """A list of replies. Each is a list of text deltas, calls and pauses in seconds."""
     match scene:
-        case "text":
+        case "text" | "chat":
             return [words(size)]
         case "steps":
             return [*([Call("echo", f"step {step}")] for step in range(size)), ["Done."]]
+        case "pages":
+            return [*([Call("fetch", f"step {step}")] for step in range(size)), ["Done."]]
+        case "crash":  # here and below, `size` tells the runs apart
+            return [[Call("act", f"{kind} {size}") for kind in ("quick", "slow a", "slow b")]]
+        case "approval":
+            return [[Call("pay", f"bill {size}")]]
         case "long":
             return [*([Call("echo", f"{step} " + "x" * 400)] for step in range(size)), ["Done."]]
         case "calls":

@@ -1,5 +1,6 @@
 """The sections of docs/benchmarks.md. Each runs its trials, and gives its tables."""
 
+import json
 import os
 import platform
 import re
@@ -7,6 +8,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+from contextlib import ExitStack
 from datetime import date
 from functools import partial
 from importlib.metadata import version
@@ -17,9 +19,11 @@ import contenders
 import measuring
 import report
 import trials
-from measuring import HERE, alone, measure, rounds, small, start
+from actors import Actor
+from measuring import HERE, alone, measure, rounds, small, staggered, start
 from report import Sample, number, ratio, sample, table
 from scenes import Job
+from store_sections import chaos, chat, crashes, growth, store, throughput
 
 NAMES = {
     "midstream": "midstream",
@@ -29,6 +33,7 @@ NAMES = {
     "openai_agents": "OpenAI Agents SDK",
     "langchain": "LangChain",
     "pydantic_ai": "Pydantic AI",
+    "mastra": "Mastra (Anthropic)",
 }
 AGENTS = [name for name in NAMES if name != "floor"]
 PROTOCOLS = ("native", "blocks")
@@ -36,21 +41,34 @@ SHAPES = ("list", "string", "wide")
 CODEMODE_PYTHON = HERE.parent / ".venv-codemode" / "bin" / "python"
 
 
-def race(count, job, key, scale=1, field=AGENTS):
-    entries = {name: partial(measure, trials.converse, job, name) for name in field}
-    return {name: sample(figures, key, scale) for name, figures in rounds(count, entries).items()}
-
-
 def peers():
-    race(1, Job("text", small(500)), "cpu", field=NAMES)
-    race(1, Job("steps", 3), "cpu")
-    chunk = race(5, Job("text", small(10_000)), "cpu", 1e6 / small(10_000), NAMES)
-    paced = race(3, Job("text", small(150), 0.02), "cpu", 1e6 / small(150), NAMES)
-    step = race(7, Job("steps", small(50)), "cpu", 1e3 / small(50))
-    starts = rounds(5, {name: partial(start, name) for name in AGENTS})
+    with ExitStack() as stack:
+        talk = {name: partial(measure, trials.converse, contender=name) for name in NAMES}
+        if not measuring.tiny:
+            talk["mastra"] = stack.enter_context(Actor("mastra")).converse
+            talk["mastra_chat"] = stack.enter_context(Actor("mastra", wire="chat")).converse
+
+        def race(job, key, scale=1, field=AGENTS, count=1, others=1, beside=None):
+            """midstream and the one `beside` it get `count` rounds, since a target rests on their ratio."""
+            fewer = {name: others for name in field if name not in ("midstream", beside)}
+            figures = rounds(count, {name: partial(talk[name], job) for name in field}, fewer)
+            return {name: sample(figures[name], key, scale) for name in field}
+
+        race(Job("text", small(500)), "cpu", field=NAMES)
+        race(Job("steps", small(10)), "cpu", field=[name for name in talk if name != "floor"])
+        chunk = race(Job("text", small(20_000)), "cpu", 1e6 / small(20_000), NAMES, 15, 1, "floor")
+        paced = race(Job("text", small(150), 0.02), "cpu", 1e6 / small(150), NAMES)
+        step = race(Job("steps", small(50)), "cpu", 1e3 / small(50), AGENTS, 11, 2, "agno")
+        overlap = Job("overlap", small(500))
+        field = ["midstream"] if measuring.tiny else [*AGENTS, "mastra_chat"]
+        slow = staggered({name: partial(talk[name], overlap) for name in field})
+    fewer = {name: 1 for name in AGENTS if name not in ("midstream", "agno")}
+    starts = rounds(5, {name: partial(start, name) for name in AGENTS}, fewer)
     ready, replied = ({name: sample(starts[name], key) for name in AGENTS} for key in ("ready", "replied"))
+    walls = {name: Sample([figures["wall"]]) for name, figures in slow.items()}
+    on_chat = walls.pop("mastra_chat", "")
     columns = {
-        "A reply with four slow calls, to its answer (s)": race(1, Job("overlap", small(500)), "wall"),
+        "A reply with four slow calls, to its answer (s)": walls,
         "CPU for a step (ms)": step,
         "CPU for a text chunk, queued (µs)": chunk,
         "CPU for a text chunk, at 50 a second (µs)": paced,
@@ -58,14 +76,23 @@ def peers():
         "Start, to the end of a first reply (s)": replied,
     }
     frameworks = [name for name in AGENTS if name != "openai_loop"]
-    headline = [[title, *(number(each[n].median) for n in frameworks)] for title, each in columns.items()]
+    headline = [
+        [title, *(number(each.get(name, Sample()).median) for name in frameworks)]
+        for title, each in columns.items()
+    ]
     report.publish("peers", table(["", *map(NAMES.get, frameworks)], headline[:-1]), report.README)
     rows = [[NAMES[name], *(column.get(name, "") for column in columns.values())] for name in NAMES]
+    rows.append(["Mastra (Chat Completions)", on_chat, *[""] * (len(columns) - 1)])
     for other in ("agno", "floor"):
         ratios = (ratio(each["midstream"], each.get(other, Sample())) for each in columns.values())
         rows.append([f"midstream ÷ {other}", *ratios])
     bars = {title: {NAMES[n]: s.median for n, s in each.items() if s} for title, each in columns.items()}
     return [report.draw(bars), table(["", *columns], rows)]
+
+
+def instructions():
+    found = shutil.which("valgrind")
+    return [printed("instructions.py") if found else report.not_measured("`valgrind` is not on `PATH`")]
 
 
 def scripts():
@@ -108,7 +135,7 @@ def objects():
     cases += [(f"{shape}, 40 KB, spaced", Job(shape, size // 2, 0.0001), 3) for shape in SHAPES]
     cases += [(f"{shape}, 80 KB, queued", Job(shape, size), 5) for shape in SHAPES]
     for title, job, count in cases:
-        figures = rounds(count, {who: partial(measure, trials.partials, job, who) for who in field}, ["sdk"])
+        figures = rounds(count, {who: partial(measure, trials.partials, job, who) for who in field}, {"sdk": 1})
         ours, floor, sdk = (sample(each, "cpu") for each in figures.values())
         given = (number(sample(each, "partials").median) for each in figures.values())
         streams.append([title, ours, floor, sdk, ratio(ours, floor), ratio(ours, sdk), " / ".join(given)])
@@ -184,9 +211,11 @@ def durable():
 
 
 def versions():
-    names = ["midstream", "aiohttp", "pydantic", "pydantic-monty", "temporalio", "openai"]
+    names = ["midstream", "aiohttp", "pydantic", "pydantic-monty", "psycopg", "temporalio", "openai"]
     packages = [f"{name} {version(name)}" for name in names]
     packages += re.findall(r"(?m)^[\w-]+==.*", (HERE / "constraints.txt").read_text())
+    pinned = json.loads((HERE / "mastra/package.json").read_text())["dependencies"]
+    packages += [f"`{name}` {number}" for name, number in pinned.items()]
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     machine = f"{os.cpu_count()} cores ({processor[1] if processor else platform.machine()})"
     return [
@@ -195,20 +224,8 @@ def versions():
     ]
 
 
-SECTIONS = {
-    section.__name__: section
-    for section in (
-        peers,
-        scripts,
-        objects,
-        memory,
-        crowd,
-        paths,
-        long,
-        soak,
-        search,
-        edits,
-        durable,
-        versions,
-    )
-}
+# These need a quiet machine. The others give counts, sizes or ratios of CPU, or are not in the manual.
+_TIMED = (peers, store, throughput, scripts, search, edits, durable, crashes, versions)
+_OTHERS = (instructions, growth, chat, chaos, objects, memory, soak, crowd, paths, long)
+SECTIONS = {section.__name__: section for section in (*_TIMED, *_OTHERS)}
+TIMED = [section.__name__ for section in _TIMED]

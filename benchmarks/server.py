@@ -66,7 +66,7 @@ def deltas(reply, blocks):
 
 
 @lru_cache(maxsize=1024)
-def rendered(scene, size, gap, step, wire, blocks, tokens):
+def rendered(scene, size, gap, step, wire, blocks, tokens, answer=None):
     """The writes of one reply, each with when it is due. Every delta is an HTTP chunk of its own."""
     writer = (ChatWriter if wire == "chat" else wires.WRITERS[wire])(step)
     due, writes = 0.0, {0.0: [HEAD]}
@@ -76,7 +76,7 @@ def rendered(scene, size, gap, step, wire, blocks, tokens):
             writes.setdefault(due, []).append(b"%x\r\n%b\r\n" % (len(data), data))
 
     add(writer.start())
-    for item in deltas(scenes.replies(scene, size)[step], blocks):
+    for item in deltas([answer] if answer else scenes.replies(scene, size)[step], blocks):
         due += item if isinstance(item, float) else gap
         if not isinstance(item, float):
             add(writer.write(item))
@@ -94,13 +94,17 @@ async def answer(path, body, writer):
     requests_of_run[run] += 1
     broken = run.startswith("broken") and step == 0
     step -= run.startswith("broken") and not broken
-    tokens = len(body) // 4 if scene == "long" else 10
+    if scene in ("chat", "crash", "approval"):  # a request may come again, so its number says nothing
+        step = 0
+    results = results_in(body) if scene in ("crash", "approval") else []
+    tokens = len(body) // 4 if scene in ("long", "chat") else 10
     if problem := fault(scene, size, step, body, tokens):
         error = json.dumps({"error": {"message": problem}}).encode()
         writer.write(REFUSAL % (len(error), error))
         return
     wire = next(wire for end, wire in PATHS.items() if end in path)
-    for due, data in rendered(scene, size, gap, step, wire, b"!!!GADGET_START" in body, tokens):
+    blocks, recital = b"!!!GADGET_START" in body, json.dumps(results) if results else None
+    for due, data in rendered(scene, size, gap, step, wire, blocks, tokens, recital):
         if 0 < gap < 0.001:  # finer than the event loop's clock
             time.sleep(gap)
         elif due:
@@ -114,10 +118,19 @@ async def answer(path, body, writer):
         await writer.drain()
 
 
+def results_in(body):
+    """The calls' results in a request, on Chat Completions or Anthropic's wire."""
+    messages = json.loads(body)["messages"]
+    parts = [part for one in messages if isinstance(one.get("content"), list) for part in one["content"]]
+    results = [one for one in messages if one["role"] == "tool"]
+    results += [part for part in parts if part["type"] == "tool_result"]
+    return [result["content"] for result in results]
+
+
 def fault(scene, size, step, body, tokens):
     if tokens > WINDOW_TOKENS:
         return f"The request has {tokens} tokens, which the server does not take."
-    if step and scene == "steps" and body.count(b"step %d" % (step - 1)) < 2:
+    if step and scene in ("steps", "pages") and body.count(b"step %d" % (step - 1)) < 2:
         return "The last call and its result were not sent back."
     return "The scene is over." if step >= len(scenes.replies(scene, size)) else None
 
