@@ -46,14 +46,14 @@ forking = multiprocessing.get_context("fork")
 
 
 class Ledger:
-    """Each line is one appending write, so a kill leaves none half written."""
+    """Each line is one appending write. A kill can tear one at the end of a page, and it is then left out."""
 
     def __init__(self, path):
         self.path = path
         self.file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
     def note(self, *fields):
-        os.write(self.file, json.dumps(fields).encode() + b"\n")
+        os.write(self.file, b"\n" + json.dumps(fields).encode())
 
     def note_results(self, messages):
         for result in results_in(messages):
@@ -61,7 +61,7 @@ class Ledger:
                 self.note("seen", result.parameters["task"], result.text)
 
     def lines(self):
-        return [json.loads(line) for line in self.path.read_text().splitlines()]
+        return [json.loads(line) for line in self.path.read_text().splitlines() if line.endswith("]")]
 
 
 def results_in(messages):

@@ -128,29 +128,18 @@ def paths():
 
 
 def objects():
-    size, field, streams, parsers = small(80_000), ("midstream", "floor", "sdk"), [], []
-    for shape, who in product(SHAPES, field):
-        rounds(1, {who: partial(measure, trials.partials, Job(shape, 200), who)})
-    cases = [("list, 1 KB, 50 a second", Job("list", max(small(1_000), 60), 0.02), 5)]
-    cases += [(f"{shape}, 40 KB, spaced", Job(shape, size // 2, 0.0001), 3) for shape in SHAPES]
-    cases += [(f"{shape}, 80 KB, queued", Job(shape, size), 5) for shape in SHAPES]
-    for title, job, count in cases:
-        figures = rounds(count, {who: partial(measure, trials.partials, job, who) for who in field}, {"sdk": 1})
-        ours, floor, sdk = (sample(each, "cpu") for each in figures.values())
-        given = (number(sample(each, "partials").median) for each in figures.values())
-        streams.append([title, ours, floor, sdk, ratio(ours, floor), ratio(ours, sdk), " / ".join(given)])
+    field, rows = ("midstream", "floor", "sdk"), []
     for shape in SHAPES:
-        entries = {
-            who: partial(measure, trials.parse, Job(shape, size), who) for who in ("jsonriver", "midstream")
-        }
-        entries["tenfold"] = partial(measure, trials.parse, Job(shape, size * 10))
-        parsers.append([shape, *(sample(each, "cpu") for each in rounds(3, entries).values())])
-    return [
-        table(["CPU (s)", "midstream", "floor", "SDK", "÷ floor", "÷ SDK", "Partials of each"], streams),
-        table(
-            ["Parser alone, CPU (s)", "jsonriver, 80 KB", "midstream, 80 KB", "midstream, 800 KB"], parsers
-        ),
-    ]
+        job = Job(shape, small(40_000))
+        rounds(1, {who: partial(measure, trials.partials, Job(shape, 200), who) for who in field})
+        figures = rounds(7, {who: partial(measure, trials.partials, job, who) for who in field}, {"sdk": 1})
+        ours, floor, sdk = (sample(each, "cpu") for each in figures.values())
+        entries = {who: partial(measure, trials.parse, job, who) for who in ("midstream", "jsonriver")}
+        entries["tenfold"] = partial(measure, trials.parse, job._replace(size=job.size * 10))
+        parser, river, tenfold = (sample(each, "cpu") for each in rounds(3, entries).values())
+        rows.append([shape, ratio(ours, floor), ratio(ours, sdk), ratio(parser, river), ratio(tenfold, parser)])
+    header = ["midstream's CPU", "÷ floor", "÷ SDK", "Parser alone, ÷ jsonriver", "Parser alone, 400 KB ÷ 40 KB"]
+    return [table(header, rows)]
 
 
 def memory():
@@ -161,8 +150,8 @@ def memory():
         ("`element_stream`, `keep_elements=False`", "element_stream", {"keep_elements": False}),
     ]:
         figures = alone(trials.long_list, Job("elements", size), form, **options)
-        rows.append([title, *map(number, (figures["peak"], figures["peak"] * 1e6 / size, figures["cpu"]))])
-    return [table(["10 MB list", "Peak memory added (MB)", "Times the text", "CPU (s)"], rows)]
+        rows.append([title, *map(number, (figures["peak"], figures["peak"] * 1e6 / size))])
+    return [table(["10 MB list", "Peak memory added (MB)", "Times the text"], rows)]
 
 
 def crowd():

@@ -73,10 +73,9 @@ def store():
 def chat():
     turns, job = 20 if measuring.tiny else 2_000, Job("chat", 50)
     with new_file() as file, Actor("midstream", file, context_window=8_000) as actor:
-        cpu = [actor.converse(job, id="chat")["cpu"] * 1e3 for _ in range(turns)]
+        cpu = [actor.converse(job, id="chat")["cpu"] for _ in range(turns)]
     early, late = (statistics.mean(cpu[end - turns // 20 : end]) for end in (turns // 10, turns))
-    header = ["", f"At {turns // 10:,} turns", f"At {turns:,}", "Ratio"]
-    return [table(header, [["CPU for a turn (ms)", *map(number, (early, late, late / early))]])]
+    return [f"At {turns:,} turns, a turn takes {late / early:.2f} times the CPU that it took at {turns // 10:,}."]
 
 
 def throughput():
@@ -181,12 +180,15 @@ def crashes():
 
 
 def chaos():
-    rows = []
-    for title, place in (("SQLite", new_file), ("PostgreSQL", new_database)):
+    def trial(place):
         with place() as location:
             command = [sys.executable, HERE / "chaos.py", location, "--faults", str(small(1_000))]
-            counts = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
-        print(counts, file=sys.stderr)
+            return json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+
+    rows = []
+    for title, place in (("SQLite", new_file), ("PostgreSQL", new_database)):
+        counts = trial(place)
+        print(title, counts, file=sys.stderr)  # it names what was broken
         twice = sum(fault.startswith("twice") for fault in counts["broken"])
         figures = [counts[key] for key in ("kills", "freezes", "replaced", "calls", "unknown")]
         rows.append([title, *map(number, figures), twice, len(counts["broken"]) - twice])
