@@ -1,8 +1,8 @@
 """A contender as a program that can be killed: stored.py, or mastra/agent.js.
 
 Its argument is its options as JSON. Each line of input is a method and the arguments of some runs, which it
-makes at once. It answers with a line of JSON: their texts, errors and calls, and the CPU and wall time. It also
-says when it is ready, and when a call with effects begins.
+makes at once. It answers with a line of JSON: their texts, errors and calls, and the CPU and wall time.
+It also says when it is ready, and when a call with effects begins.
 """
 
 import json

@@ -119,7 +119,9 @@ async def advance(agent, chat, ledger):
         case "unfinished":
             await agent.run(conversation=chat)
         case "paused":
-            await agent.run(conversation=chat, answers={one.invocation_id: True for one in await chat.pending()})
+            await agent.run(
+                conversation=chat, answers={one.invocation_id: True for one in await chat.pending()}
+            )
         case "running":
             if random.random() < 0.1:
                 ledger.note_results(await chat.transcript())

@@ -2,8 +2,8 @@
 
     python benchmarks/instructions.py [--tiny]
 
-A step is a request to a model that answers at once, one call, and its result. Two counts are subtracted, which
-leaves out starting Python and warming up. Run it with another release's interpreter to compare the two.
+A step is a request to a model that answers at once, one call, and its result. Two counts are subtracted,
+which leaves out starting Python and warming up. Run it with another release's interpreter to compare the two.
 """
 
 import asyncio

@@ -42,7 +42,9 @@ def run_section(name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}, or all; unless given, {', '.join(TIMED)}")
+    parser.add_argument(
+        "sections", nargs="*", help=f"any of {', '.join(SECTIONS)}, or all; unless given, {', '.join(TIMED)}"
+    )
     parser.add_argument("--tiny", action="store_true", help="a smoke run, with no peers, that writes nothing")
     options = parser.parse_args()
     names = list(SECTIONS) if options.sections == ["all"] else options.sections or TIMED

@@ -137,8 +137,16 @@ def objects():
         entries = {who: partial(measure, trials.parse, job, who) for who in ("midstream", "jsonriver")}
         entries["tenfold"] = partial(measure, trials.parse, job._replace(size=job.size * 10))
         parser, river, tenfold = (sample(each, "cpu") for each in rounds(3, entries).values())
-        rows.append([shape, ratio(ours, floor), ratio(ours, sdk), ratio(parser, river), ratio(tenfold, parser)])
-    header = ["midstream's CPU", "÷ floor", "÷ SDK", "Parser alone, ÷ jsonriver", "Parser alone, 400 KB ÷ 40 KB"]
+        rows.append(
+            [shape, ratio(ours, floor), ratio(ours, sdk), ratio(parser, river), ratio(tenfold, parser)]
+        )
+    header = [
+        "midstream's CPU",
+        "÷ floor",
+        "÷ SDK",
+        "Parser alone, ÷ jsonriver",
+        "Parser alone, 400 KB ÷ 40 KB",
+    ]
     return [table(header, rows)]
 
 

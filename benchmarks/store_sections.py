@@ -75,7 +75,9 @@ def chat():
     with new_file() as file, Actor("midstream", file, context_window=8_000) as actor:
         cpu = [actor.converse(job, id="chat")["cpu"] for _ in range(turns)]
     early, late = (statistics.mean(cpu[end - turns // 20 : end]) for end in (turns // 10, turns))
-    return [f"At {turns:,} turns, a turn takes {late / early:.2f} times the CPU that it took at {turns // 10:,}."]
+    return [
+        f"At {turns:,} turns, a turn takes {late / early:.2f} times the CPU that it took at {turns // 10:,}."
+    ]
 
 
 def throughput():
@@ -95,7 +97,9 @@ def throughput():
             for actor in actors:
                 actor.start(job, each)
             # A peer's errors are counted. One of ours fails the section.
-            ends = [actor.finish(job, each) if library == "midstream" else actor.receive() for actor in actors]
+            ends = [
+                actor.finish(job, each) if library == "midstream" else actor.receive() for actor in actors
+            ]
             seconds = time.perf_counter() - started
         done = sum(end["texts"].count("Done.") for end in ends)
         rows.append([title, workers, number(each * workers), each * workers - done, number(done / seconds)])
@@ -118,7 +122,11 @@ def growth():
     for name, entry in entries.items():
         disks, cpus = zip(*map(entry, sizes), strict=True)
         rows.append([name, *map(number, (*disks, cpus[-1] / unstored))])
-    header = ["Disk (MB)", *(f"{size} steps" for size in sizes), f"CPU for {sizes[-1]}, over midstream unstored"]
+    header = [
+        "Disk (MB)",
+        *(f"{size} steps" for size in sizes),
+        f"CPU for {sizes[-1]}, over midstream unstored",
+    ]
     return [table(header, rows)]
 
 
@@ -131,14 +139,16 @@ def crash(library, runs):
             first.send("run", [(id, Job("crash", index).prompt) for index, id in enumerate(ids)])
             while len(first.began) < 3 * runs:
                 first.receive("began")
-            time.sleep(3)  # ample time to store the finished call
+            time.sleep(0.5 if measuring.tiny else 3)  # ample time to store the finished call
             first.process.kill()
         with start(file) as second:
             second.send("recover", [[id] for id in ids])
             ended = second.receive()
     check(f"ending of {library}", (ended["errors"], len(ended["texts"])), ([], runs))
-    twice = Counter(text.split()[0] for text, count in Counter(first.began + second.began).items() if count > 1)
-    # The server's answer is the results that it was sent. One that is not the gadget's own tells of the crash.
+    twice = Counter(
+        text.split()[0] for text, count in Counter(first.began + second.began).items() if count > 1
+    )
+    # The server answers with the results that it got. One that is not the gadget's own tells of the crash.
     answers = [json.loads(text[text.index("[") :]) for text in ended["texts"]]
     told = sum(not all(result.startswith("did ") for result in results) for results in answers)
     return [f"{twice['quick']} of {runs}", f"{twice['slow']} of {2 * runs}", f"{told} of {runs}"]
@@ -180,17 +190,14 @@ def crashes():
 
 
 def chaos():
-    def trial(place):
-        with place() as location:
-            command = [sys.executable, HERE / "chaos.py", location, "--faults", str(small(1_000))]
-            return json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
-
     rows = []
     for title, place in (("SQLite", new_file), ("PostgreSQL", new_database)):
-        counts = trial(place)
+        with place() as location:
+            command = [sys.executable, HERE / "chaos.py", location, "--faults", str(small(1_000))]
+            counts = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
         print(title, counts, file=sys.stderr)  # it names what was broken
         twice = sum(fault.startswith("twice") for fault in counts["broken"])
         figures = [counts[key] for key in ("kills", "freezes", "replaced", "calls", "unknown")]
         rows.append([title, *map(number, figures), twice, len(counts["broken"]) - twice])
-    header = ["Kills", "Freezes", "Runs taken over from a frozen worker", "Calls", "Outcome unknown"]
+    header = ["Kills", "Freezes", "Runs taken over from a silent worker", "Calls", "Outcome unknown"]
     return [table(["", *header, "Ran twice", "Lost or wrong"], rows)]

@@ -1,7 +1,7 @@
 """Each library's agent on its own store in a SQLite file, at its defaults. See actors.py for the protocol.
 
 A contender takes the server's URL, its store's location and the gadgets. `run` starts a turn, `recover` takes
-up one whose process died, and `approve` allows the call that one waits for. Each gives the text that streamed.
+up one whose process died, and `approve` allows the call that one waits for. Each gives the streamed text.
 """
 
 import asyncio
@@ -66,7 +66,9 @@ class Midstream:
         self.store = location and closing.enter_context(Store(location))
 
     async def run(self, id, prompt=None, **options):
-        run = self.agent.run(prompt, conversation=self.store.conversation(id) if self.store else None, **options)
+        run = self.agent.run(
+            prompt, conversation=self.store.conversation(id) if self.store else None, **options
+        )
         return "".join([event.content async for event in run if event.type == "text"])
 
     async def recover(self, id):
@@ -107,7 +109,9 @@ class LangGraph:
     async def stream(self, id, input):
         config = {"recursion_limit": MAX_STEPS, "configurable": {"thread_id": id}}
         chunks = self.agent.astream(input, config, stream_mode="messages")
-        return "".join([chunk.content async for chunk, origin in chunks if origin["langgraph_node"] == "model"])
+        return "".join(
+            [chunk.content async for chunk, origin in chunks if origin["langgraph_node"] == "model"]
+        )
 
     async def run(self, id, prompt):
         return await self.stream(id, {"messages": [{"role": "user", "content": prompt}]})
@@ -231,7 +235,9 @@ async def serve(library, url, location, gadgets, hold=False, **options):
             method, runs = json.loads(line)
             calls.clear()
             cpu, wall = time.process_time(), time.perf_counter()
-            ends = await asyncio.gather(*(getattr(contender, method)(*run) for run in runs), return_exceptions=True)
+            ends = await asyncio.gather(
+                *(getattr(contender, method)(*run) for run in runs), return_exceptions=True
+            )
             say(
                 cpu=time.process_time() - cpu,
                 wall=time.perf_counter() - wall,

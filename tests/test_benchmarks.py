@@ -24,8 +24,9 @@ def python(*arguments):
 
 
 def test_our_side_runs_at_a_tiny_size_and_writes_nothing():
-    """Scripts and durable runs are tried with their own tests."""
+    """Scripts, durable runs and random kills are tried with their own tests."""
     sections = ["peers", "objects", "memory", "crowd", "paths", "long", "soak", "search", "edits", "versions"]
+    sections += ["store", "throughput", "crashes", "growth", "chat"]
     written = [ROOT / "README.md", *(ROOT / "docs").glob("benchmarks.*")]
     before = [path.read_bytes() for path in written]
     done = python("run.py", "--tiny", *sections)
@@ -45,6 +46,18 @@ contenders.lossy = lambda url, gadgets: ask
 asyncio.run(trials.converse(None, scenes.Job("text", 2), "lossy"))
 """
     assert "Wrong text: got 'The ', wanted 'The sun '" in python("-c", code).stderr
+
+
+def test_the_page_has_a_place_for_each_section_that_its_commands_write():
+    page = (ROOT / "docs" / "benchmarks.md").read_text("utf-8")
+    timed = python("-c", "import sections; print(*sections.TIMED)").stdout.split()
+    rest = re.search(r"(?m)^scripts/benchmark ([\w ]+)# the rest of this page", page)[1].split()
+    assert sorted(re.findall(r"<!-- (\w+) -->", page)) == sorted(timed + rest)
+
+
+def test_the_step_whose_instructions_are_counted_runs():
+    done = python("instructions.py", "--runs", "1")
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_section_that_fails_or_hangs_loses_its_old_figures_and_the_others_go_on(tmp_path):
