@@ -58,6 +58,13 @@ def publish(section, text, page=None):
         page.write_text(new, "utf-8")
 
 
+def copy_to_readme(section):
+    if found := re.search(
+        rf"<!-- {section} -->\n(.*?)\n<!-- /{section} -->", PAGE.read_text("utf-8"), re.DOTALL
+    ):
+        publish(section, found[1], README)
+
+
 def withdraw(section, why):
     """Old figures must not stand among new ones."""
     for page in (PAGE, README):

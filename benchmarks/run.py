@@ -53,7 +53,9 @@ def main():
     measuring.tiny = report.dry = options.tiny
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    if failed := [name for name in names if not run_section(name)]:
+    failed = [name for name in names if not run_section(name)]
+    report.copy_to_readme("crashes")
+    if failed:
         sys.exit(f"Some sections failed. To run them again: scripts/benchmark {' '.join(failed)}")
 
 

@@ -47,18 +47,20 @@ def peers():
         if not measuring.tiny:
             talk["mastra"] = stack.enter_context(Actor("mastra")).converse
             talk["mastra_chat"] = stack.enter_context(Actor("mastra", wire="chat")).converse
+            for job in (Job("text", 5_000), Job("steps", 50)):  # Node compiles only what has run often
+                talk["mastra"](job)
 
-        def race(job, key, scale=1, field=AGENTS, count=1, others=1, beside=None):
+        def race(job, scale=1, field=AGENTS, count=1, others=1, beside=None):
             """midstream and the one `beside` it get `count` rounds, since a target rests on their ratio."""
             fewer = {name: others for name in field if name not in ("midstream", beside)}
             figures = rounds(count, {name: partial(talk[name], job) for name in field}, fewer)
-            return {name: sample(figures[name], key, scale) for name in field}
+            return {name: sample(figures[name], "cpu", scale) for name in field}
 
-        race(Job("text", small(500)), "cpu", field=NAMES)
-        race(Job("steps", small(10)), "cpu", field=[name for name in talk if name != "floor"])
-        chunk = race(Job("text", small(20_000)), "cpu", 1e6 / small(20_000), NAMES, 15, 1, "floor")
-        paced = race(Job("text", small(150), 0.02), "cpu", 1e6 / small(150), NAMES)
-        step = race(Job("steps", small(50)), "cpu", 1e3 / small(50), AGENTS, 11, 2, "agno")
+        race(Job("text", small(500)), field=NAMES)
+        race(Job("steps", small(10)), field=[name for name in talk if name != "floor"])
+        chunk = race(Job("text", small(20_000)), 1e6 / small(20_000), NAMES, 15, 1, "floor")
+        paced = race(Job("text", small(150), 0.02), 1e6 / small(150), NAMES, 3, 1, "floor")
+        step = race(Job("steps", small(50)), 1e3 / small(50), AGENTS, 11, 2, "agno")
         overlap = Job("overlap", small(500))
         field = ["midstream"] if measuring.tiny else [*AGENTS, "mastra_chat"]
         slow = staggered({name: partial(talk[name], overlap) for name in field})
@@ -222,7 +224,7 @@ def versions():
 
 
 # These need a quiet machine. The others give counts, sizes or ratios of CPU, or are not in the manual.
-_TIMED = (peers, store, throughput, scripts, search, edits, durable, crashes, versions)
-_OTHERS = (instructions, growth, chat, chaos, objects, memory, soak, crowd, paths, long)
+_TIMED = (peers, store, throughput, scripts, search, edits, durable, versions)
+_OTHERS = (instructions, crashes, growth, chat, chaos, objects, memory, soak, crowd, paths, long)
 SECTIONS = {section.__name__: section for section in (*_TIMED, *_OTHERS)}
 TIMED = [section.__name__ for section in _TIMED]

@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 
 import measuring
-import report
 from actors import Actor
 from measuring import HERE, rounds, small, staggered
 from report import number, ratio, sample, table
@@ -184,9 +183,7 @@ def crashes():
         "Two processes approve at once: calls that ran twice",
     ]
     columns = [one + other for one, other in zip(crashed, raced, strict=True)]
-    text = table(["", *field()], zip(titles, *columns, strict=True))
-    report.publish("crashes", text, report.README)
-    return [text]
+    return [table(["", *field()], zip(titles, *columns, strict=True))]
 
 
 def chaos():

@@ -63,8 +63,9 @@ def test_the_step_whose_instructions_are_counted_runs():
 def test_a_section_that_fails_or_hangs_loses_its_old_figures_and_the_others_go_on(tmp_path):
     page, readme = tmp_path / "page.md", tmp_path / "README.md"
     marks = [f"<!-- {name} -->\nold\n<!-- /{name} -->" for name in ("peers", "soak", "crowd")]
-    page.write_text("\nProse.\n".join(marks), "utf-8")
-    readme.write_text(marks[0], "utf-8")
+    crashes = "<!-- crashes -->\n{}<!-- /crashes -->".format
+    page.write_text("\nProse.\n".join(marks) + crashes("A table\n"), "utf-8")
+    readme.write_text(marks[0] + crashes(""), "utf-8")
     code = """
 import pathlib, signal, sys, report, run
 
@@ -86,6 +87,7 @@ run.main()
     ]
     assert "<!-- crowd -->\nnew\n" in text
     assert "old" not in text
+    assert crashes("A table\n") in readme.read_text("utf-8")
     assert text.count("Prose.") == 2
 
 
