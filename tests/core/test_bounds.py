@@ -23,7 +23,7 @@ def short_bounds(monkeypatch):
     monkeypatch.setattr("midstream._engine.driver.HOOK_SECONDS_AFTER_STOP", 0.02)
     monkeypatch.setattr(f"{scheduler}.HOOK_SECONDS_AFTER_STOP", 0.02)
     monkeypatch.setattr(f"{scheduler}.SECONDS_TO_STOP", 0.2)
-    monkeypatch.setattr(f"{scheduler}.SECONDS_FOR_STRAY_THREAD", 0.02)
+    monkeypatch.setattr("midstream._engine.calls.order.SECONDS_FOR_STRAY_THREAD", 0.02)
 
 
 @pytest.mark.parametrize("pause_first", [False, True])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
 from typing_extensions import TypeForm, TypeVar
 
@@ -20,14 +20,12 @@ from midstream._agent.options import (
     RunOptions,
     Schema,
     StreamOptions,
-    SystemPrompt,
     check_options,
     check_settings,
     refusing_unknown_options,
 )
 from midstream._agent.run import Run
 from midstream._agent.settings import (
-    DefaultSteps,
     GadgetLike,
     GadgetList,
     PriceList,
@@ -37,17 +35,15 @@ from midstream._core.checks import check_function, check_kind, check_names
 from midstream._core.errors import UsageError
 from midstream._core.history import History, check_history
 from midstream._core.messages import Message, Prompt, prompt_message
-from midstream._core.model import Markers, Model
+from midstream._core.model import Model
 from midstream._core.results import RunResult, require_done
 from midstream._engine.background import run_sync
 from midstream._engine.calls.host import CallHost
-from midstream._engine.calls.requests import Answerer, Approver
 from midstream._engine.configure import require_gadgets
 from midstream._engine.driver import Driver, Start
 from midstream._engine.hooks import Hook, check_hook
-from midstream._engine.ledger import Budget
 from midstream._engine.output.types import OutputType, output_type
-from midstream._engine.plan import Plan, Profile, model_override
+from midstream._engine.plan import DefaultSteps, Plan, Profile, Settings, SystemPrompt, model_override
 from midstream._engine.toolbox import Toolbox
 from midstream._gadget import Gadget
 from midstream._gadget.gadget import GadgetOptions
@@ -64,7 +60,7 @@ _OBJECT_STEPS = 5
 
 
 @dataclass(frozen=True, eq=False)
-class Agent:
+class Agent(Settings):
     """Immutable, so it can serve many runs at once. Each `with_*` gives a changed copy.
 
     Args:
@@ -98,27 +94,10 @@ class Agent:
     model: str | Model | None = None
     _: KW_ONLY
     gadgets: GadgetList = GadgetList()  # noqa: RUF009
-    system_prompt: SystemPrompt | None = None
     client: Midstream | None = None
-    max_steps: int = field(default=DefaultSteps(20))
-    protocol: Literal["auto", "blocks", "native"] = "auto"
-    markers: Markers = field(default=Markers(), repr=False)
-    eager: bool = True
-    max_concurrency: int = 256
-    temperature: float | None = None
-    max_tokens: int | None = None
-    reasoning: str | int | None = None
     provider_options: Mapping[str, Any] | None = field(default=None, repr=False)
-    hooks: Sequence[Hook] = ()
-    approve: Approver | None = None
-    ask_human: Answerer | None = None
-    max_cost: float | Budget | None = None
     prices: PriceList | None = None
-    context_window: int | None = None
     fallbacks: Sequence[str | Model] = ()
-    check: Callable[..., object] | None = None
-    max_repairs: int = 2
-    summarize: bool | str | Model = False
     scripts: bool = False
 
     _prompt: Prompt | None = field(default=None, init=False, repr=False)
@@ -137,26 +116,13 @@ class Agent:
         client = self.client or default_client()
         client._expect(self.model, *fallbacks, self.summarize)
         profile = Profile(
+            settings=self,
             models=(self.model, *fallbacks),
             find_model=client._access.model,
             new_retries=client._retries,
-            system_prompt=self.system_prompt,
             toolbox=Toolbox(self._sources, _run_script if self.scripts else None),
-            protocol=self.protocol,
-            markers=self.markers,
-            eager=self.eager,
-            temperature=self.temperature,
-            max_tokens=self.max_tokens,
-            reasoning=self.reasoning,
             provider_options=options,
-            hooks=hooks,
-            approve=self.approve,
-            ask_human=self.ask_human,
-            check=self.check,
-            max_repairs=self.max_repairs,
-            summarize=self.summarize,
             prices=prices_by_model(self.prices),
-            context_window=self.context_window,
         )
         vars(self).update(
             hooks=hooks,
@@ -393,9 +359,7 @@ class Agent:
         override = model_override.get()
         plan = Plan(
             profile=self._profile,
-            max_steps=self.max_steps,
             max_cost=None if override and not self.prices else self.max_cost,  # a stand-in has no price
-            max_concurrency=self.max_concurrency,
             output=output,
             keep_elements=keep_elements,
             deps=deps,

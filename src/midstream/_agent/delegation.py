@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from midstream._agent.run import Run
+from midstream._core.awaiting import awaited
 from midstream._core.errors import GadgetError, LimitExceeded, MidstreamError, UsageError
 from midstream._core.limits import MAX_SUB_AGENT_DEPTH, MAX_SUB_AGENTS_AT_ONCE
 from midstream._core.messages import prompt_message
@@ -19,7 +20,6 @@ from midstream._engine.state.state import State
 from midstream._gadget import Gadget, GadgetContext, gadget
 from midstream._gadget.context import RelayedError
 from midstream._gadget.gadget import GadgetOptions
-from midstream._gadget.invocation import awaited
 
 
 class _TooManySubAgents(LimitExceeded):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict, Unpack
 
 from midstream._agent.run import Run
+from midstream._core.awaiting import awaited
 from midstream._core.checks import check_function, check_kind, check_names
 from midstream._core.events import (
     ApprovalRequiredEvent,
@@ -18,7 +19,7 @@ from midstream._core.events import (
 )
 from midstream._core.messages import GadgetCall, GadgetResult
 from midstream._core.results import Output, RunResult, require_done
-from midstream._gadget.invocation import awaited, call_unblocked
+from midstream._gadget.invocation import call_unblocked
 
 
 class EventHandlers(TypedDict, total=False):

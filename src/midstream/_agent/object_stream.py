@@ -9,13 +9,13 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, overload
 
 from midstream._agent.run import Run
+from midstream._core.awaiting import awaited
 from midstream._core.errors import IncompleteRun, StreamInterrupted, UsageError
 from midstream._core.events import Event
 from midstream._core.messages import GadgetCall
 from midstream._core.results import Output, RunResult, require_done
 from midstream._engine.background import Stream, run_sync
 from midstream._engine.feed import wake
-from midstream._gadget.invocation import awaited
 from midstream._parsing.partial_json import PartialJson
 
 StepHandler: TypeAlias = Callable[[str], object]

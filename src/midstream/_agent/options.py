@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from midstream._agent.client import Client
@@ -16,6 +16,7 @@ from midstream._core.model import Markers, Model
 from midstream._engine.calls.requests import Answerer, Approver
 from midstream._engine.hooks import Hook
 from midstream._engine.ledger import Budget
+from midstream._engine.plan import SystemPrompt
 from midstream._store.conversation import Conversation
 
 if TYPE_CHECKING:
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 
 Answers = Mapping[str, Any]
 Schema = dict[str, Any]  # a JSON Schema, or the field shorthand
-SystemPrompt = str | Callable[..., str | Awaitable[str | None] | None]
 
 _OTHER_LIBRARIES = {
     "tools": "gadgets=",

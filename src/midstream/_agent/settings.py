@@ -16,10 +16,6 @@ GadgetLike: TypeAlias = Gadget | Callable[..., Any]
 PriceList: TypeAlias = Prices | Mapping[str, float] | Mapping[str, Prices]
 
 
-class DefaultSteps(int):
-    """The `max_steps` of an agent that was given none. Asking for an object lowers only this."""
-
-
 def prices_by_model(prices: PriceList | None) -> dict[str | None, Prices]:
     """The key None stands for the agent's own model."""
     if (

@@ -26,7 +26,7 @@ _SUMMARY_TOKENS = 4_000
 
 async def compact(agent: ActiveAgent, config: StepConfig, scope: RunScope, *, on_trial: bool) -> bool:
     """Gives whether the conversation has changed."""
-    window, wants_summary = agent.window, bool(config.profile.summarize)
+    window, wants_summary = agent.window, bool(config.profile.settings.summarize)
     work = window.compaction(summarised=wants_summary)
     if work and wants_summary and work.steps_removed:
         work.summary = await _summary(agent, config, scope, work)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from midstream._core.awaiting import awaited
 from midstream._core.checks import check_kind
 from midstream._core.encoding import well_formed
 from midstream._core.errors import AuthenticationError, ContextTooLongError, ModelError, UsageError
@@ -25,7 +26,7 @@ from midstream._engine.plan import Handoff, Plan, Profile, model_override
 from midstream._engine.state.records import OpenStep
 from midstream._engine.state.state import State
 from midstream._engine.toolbox import Offer
-from midstream._gadget.invocation import awaited, given_deps, with_deps
+from midstream._gadget.invocation import given_deps, with_deps
 from midstream._models.prices import Charge
 
 logger = logging.getLogger("midstream.run")
@@ -75,24 +76,29 @@ class ActiveAgent:
             profile.warn_of_missing_deps()
         self.profile = profile
         self.handoffs = way
-        own_hooks = (hook for hook in profile.hooks if not any(hook is h for h in first.hooks))
+        own_hooks = (
+            hook for hook in profile.settings.hooks if not any(hook is h for h in first.settings.hooks)
+        )
         outer = plan.outer
         guards = (
             [(h, f"{p}{outer.call.invocation_id}/") for h, p in outer.rules.hooks.guards] if outer else ()
         )
-        self.hooks = Hooks([*first.hooks, *own_hooks, *plan.hooks], deps, guards)
+        self.hooks = Hooks([*first.settings.hooks, *own_hooks, *plan.hooks], deps, guards)
         self._plan = plan
         self._scope = scope
         self._conversation = state.conversation
-        self._checks = [*dict.fromkeys(filter(None, [profile.check, first.check]))]
-        callbacks = profile.approve or first.approve, profile.ask_human or first.ask_human
+        self._checks = [*dict.fromkeys(filter(None, [profile.settings.check, first.settings.check]))]
+        callbacks = (
+            profile.settings.approve or first.settings.approve,
+            profile.settings.ask_human or first.settings.ask_human,
+        )
         self._callbacks = Callbacks(*(callback and with_deps(callback, deps) for callback in callbacks))
         self.models = Models(profile, plan.override or model_override.get(), state.models_failed)
         for choice in self.models.choices:
             ledger.require_price(choice.model.info, choice.prices)
-        if not isinstance(profile.summarize, bool):
+        if not isinstance(profile.settings.summarize, bool):
             with suppress(AuthenticationError):  # compaction then does without a summary
-                model, prices, _ = self.models.find(profile.summarize)
+                model, prices, _ = self.models.find(profile.settings.summarize)
                 ledger.require_price(model.info, prices)
         if plan.output and not plan.keep_elements:
             plan.output.require_forgettable(has_check=bool(self._checks))
@@ -102,9 +108,10 @@ class ActiveAgent:
 
     async def configure(self, *, allow_calls: bool = True) -> StepConfig:
         profile, output, choice = self.profile, self._plan.output, self.models.current
+        settings = profile.settings
         messages = tuple(self._conversation.messages)
         offer = await profile.toolbox.offer(messages, self._plan.deps)
-        prompt = profile.system_prompt
+        prompt = settings.system_prompt
         if callable(prompt):
             prompt = await awaited(given_deps(prompt, self._plan.deps)())
             check_kind("What system_prompt returns", prompt, str | None, "a string")
@@ -116,26 +123,26 @@ class ActiveAgent:
             self._handoffs = tuple(name for name, g in offer.gadgets.items() if isinstance(g, Handoff))
         self.window.fixed = len(self._system) + offer.characters
         info = choice.model.info
-        protocol = info.protocol if profile.protocol == "auto" else profile.protocol
+        protocol = info.protocol if settings.protocol == "auto" else settings.protocol
         request = Request(
             model=info,
             messages=messages,
             system=self._system,
             gadgets=offer.specs,
             web_search=offer.web_search,
-            markers=profile.markers if protocol == "blocks" else None,
+            markers=settings.markers if protocol == "blocks" else None,
             allow_calls=allow_calls,
             output_schema=output.schema if output else None,
-            temperature=profile.temperature,
-            max_tokens=profile.max_tokens,
-            reasoning=profile.reasoning,
+            temperature=settings.temperature,
+            max_tokens=settings.max_tokens,
+            reasoning=settings.reasoning,
             provider_options=self.models.provider_options,
         )
         rules = CallRules(
             offer.gadgets,
             self.hooks,
             self._callbacks,
-            profile.eager,
+            settings.eager,
             self.window.result_limit,
             request.messages,
         )
@@ -172,7 +179,7 @@ class ActiveAgent:
 
     def configure_summary(self, config: StepConfig, system: str, max_tokens: int) -> StepConfig:
         """A step with no gadgets, on the model that `summarize` names or else on this one."""
-        named, model, prices = self.profile.summarize, config.model, config.prices
+        named, model, prices = self.profile.settings.summarize, config.model, config.prices
         if not isinstance(named, bool):
             model, prices, _ = self.models.find(named)
         self._scope.ledger.require_price(model.info, prices)
@@ -214,8 +221,8 @@ class ActiveAgent:
 
     def _open_window(self) -> None:
         profile, choice = self.profile, self.models.current
-        tokens = profile.context_window if choice.is_first else None
-        self.window = Window(self._conversation, choice.model.info, tokens, profile.max_tokens or 0)
+        tokens = profile.settings.context_window if choice.is_first else None
+        self.window = Window(self._conversation, choice.model.info, tokens, profile.settings.max_tokens or 0)
         self._overflows = 0
 
 

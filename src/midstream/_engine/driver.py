@@ -48,7 +48,7 @@ class Driver:
     def __init__(self, plan: Plan, start: Start) -> None:
         outer, journal = plan.outer, start.journal
         self.plan = plan
-        self._hooks = Hooks((*plan.profile.hooks, *plan.hooks), plan.deps)
+        self._hooks = Hooks((*plan.profile.settings.hooks, *plan.hooks), plan.deps)
         forward = outer.forward if outer else journal.add_event if journal else None
         self.feed = Feed(self._hooks.observers, self.stop, forward)
         self.requests = Requests(self.feed, outer)
@@ -222,7 +222,7 @@ class Driver:
             self.feed,
             self.requests,
             Ledger(budget, outer.ledger if outer else None),
-            asyncio.Semaphore(plan.max_concurrency),
+            asyncio.Semaphore(plan.profile.settings.max_concurrency),
             plan.deps,
             contextvars.copy_context(),
             self.stop,

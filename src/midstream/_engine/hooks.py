@@ -10,11 +10,12 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+from midstream._core.awaiting import awaited
 from midstream._core.errors import UsageError
 from midstream._core.events import Event
 from midstream._core.messages import GadgetCall, GadgetResult, copied
 from midstream._core.model import Request
-from midstream._gadget.invocation import awaited, with_deps
+from midstream._gadget.invocation import with_deps
 
 Report: TypeAlias = Callable[[Any], object]
 

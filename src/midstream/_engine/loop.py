@@ -106,7 +106,7 @@ class Loop:
             self._log.write(Delivered())
 
     def _steps_left(self) -> int:
-        return self._plan.max_steps - self._state.totals.steps_with_calls
+        return self._plan.profile.settings.max_steps - self._state.totals.steps_with_calls
 
 
 async def _raise_or_wait(runner: StepRunner) -> None:

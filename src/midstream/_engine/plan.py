@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from midstream._core.model import Markers, Model
@@ -42,30 +42,47 @@ def current_recording() -> Recording | None:
     return own if own in recordings else recordings[-1]
 
 
+SystemPrompt = str | Callable[..., str | Awaitable[str | None] | None]
+
+
+class DefaultSteps(int):
+    """The `max_steps` of an agent that was given none. Asking for an object lowers only this."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Settings:
+    """The options of `Agent` that a run uses as they were given. `Agent` describes them."""
+
+    system_prompt: SystemPrompt | None = None
+    max_steps: int = field(default=DefaultSteps(20))
+    protocol: Literal["auto", "blocks", "native"] = "auto"
+    markers: Markers = field(default=Markers(), repr=False)
+    eager: bool = True
+    max_concurrency: int = 256
+    temperature: float | None = None
+    max_tokens: int | None = None
+    reasoning: str | int | None = None
+    hooks: Sequence[Hook] = ()
+    approve: Approver | None = None
+    ask_human: Answerer | None = None
+    max_cost: float | Budget | None = None
+    context_window: int | None = None
+    check: Callable[..., object] | None = None
+    max_repairs: int = 2
+    summarize: bool | str | Model = False
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
 class Profile:
-    """One agent's settings. A hand-off passes the run from one profile to another."""
+    """One agent, made ready to run. A hand-off passes the run from one profile to another."""
 
+    settings: Settings
     models: tuple[str | Model | None, ...]  # its model, and then its fall-backs
     find_model: Callable[[str | None], Model]
     new_retries: Callable[[], Retries]
-    system_prompt: str | Callable[..., Any] | None
     toolbox: Toolbox
-    protocol: Literal["auto", "blocks", "native"]
-    markers: Markers
-    eager: bool
-    temperature: float | None
-    max_tokens: int | None
-    reasoning: str | int | None
     provider_options: Mapping[str, Any]
-    hooks: tuple[Hook, ...]
-    approve: Approver | None
-    ask_human: Answerer | None
-    check: Callable[..., Any] | None
-    max_repairs: int
-    summarize: bool | str | Model
     prices: Mapping[str | None, Prices]  # by the name of a model, or None for the first
-    context_window: int | None
 
     def warn_of_missing_deps(self) -> None:
         if names := [name for name, gadget in self.toolbox.gadgets.items() if gadget._wants_deps]:
@@ -80,9 +97,7 @@ class Plan(NamedTuple):
     """The first agent, and what holds for the whole run."""
 
     profile: Profile
-    max_steps: int
     max_cost: float | Budget | None
-    max_concurrency: int
     output: OutputType | None = None
     keep_elements: bool = True
     deps: Any = None

@@ -221,7 +221,7 @@ class StepRunner:
         if fault == "no_answer":
             used, most = totals.replies_with_no_answer, _MOST_REPLIES_WITH_NO_ANSWER
         else:
-            used, most = totals.repairs, self._config.profile.max_repairs
+            used, most = totals.repairs, self._config.profile.settings.max_repairs
         return Retry(used + 1, 0.0, self._config.model.info.name) if self._agent and used < most else None
 
     def _fail(self, error: MidstreamError, retry: Retry | None, shown: int) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
+from midstream._core.awaiting import awaited
 from midstream._core.errors import UsageError
 from midstream._core.messages import Message
 from midstream._core.model import GadgetSpec
@@ -14,7 +15,7 @@ from midstream._engine.context.excerpts import size_of_spec
 from midstream._engine.context.loaded import FIND_GADGETS, READ_RESULT, loaded_by
 from midstream._gadget import Gadget
 from midstream._gadget.gadget import WebSearch
-from midstream._gadget.invocation import awaited, given_deps
+from midstream._gadget.invocation import given_deps
 from midstream._gadget.sets import GadgetSet, members
 
 logger = logging.getLogger("midstream.run")

@@ -15,6 +15,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from midstream._core.awaiting import awaited as awaited
 from midstream._core.errors import GadgetError
 from midstream._core.media import Media
 from midstream._core.messages import GadgetResult, Status
@@ -27,11 +28,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger("midstream.gadget")
 
 _CAUSES_SHOWN = 10
-
-
-async def awaited(value: Any) -> Any:
-    """What a sync or an async callable came to."""
-    return await value if inspect.isawaitable(value) else value
 
 
 def with_deps(function: Callable[..., Any], deps: Any) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from midstream._core.awaiting import awaited
 from midstream._core.errors import AuthenticationError, UsageError
 
 Key: TypeAlias = str | Callable[[], str | Awaitable[str]]
@@ -107,7 +108,7 @@ async def _ask(function: Callable[[], Any], name: str) -> object:
     """A plain function runs in a thread, because fetching a token blocks."""
     try:
         value = function() if inspect.iscoroutinefunction(function) else await asyncio.to_thread(function)
-        return await value if inspect.isawaitable(value) else value
+        return await awaited(value)
     except Exception as error:
         cause = f"{type(error).__name__}: {_TOKEN_LIKE.sub('...', str(error)[:500])}"
     # Raised outside the handler, so that no traceback shows the cause's whole text.

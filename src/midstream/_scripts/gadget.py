@@ -73,7 +73,7 @@ class _Scripts:
         self._reply = reply
         processes = asyncio.Semaphore(limits.SCRIPTS_AT_ONCE)
         self._new_script = partial(Script, gadget.name, gadget.functions, scheduler, processes)
-        self._marker = config.profile.markers.argument
+        self._marker = config.profile.settings.markers.argument
         self._places: dict[str, int] = {}
         self._sources: dict[str, tuple[CodeReader, Source]] = {}
         self._early: dict[str, Script] = {}  # those that run while they are written

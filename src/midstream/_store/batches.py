@@ -10,7 +10,7 @@ import json
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from midstream._core.errors import StoreError
 from midstream._core.events import Event, FinishEvent
@@ -123,9 +123,11 @@ class Replay:
         self._partials = Partials()
         self._finishes = finishes
 
-    def fold(self, batch: bytes) -> None:
-        for _ in self.read(batch, with_events=False):
-            pass
+    def fold(self, *batches: bytes) -> Self:
+        for batch in batches:
+            for _ in self.read(batch, with_events=False):
+                pass
+        return self
 
     def read(self, batch: bytes, *, with_events: bool = True) -> Iterator[Followed | None]:
         """Gives None after each entry, so that a reader can look at the state there."""

@@ -33,9 +33,7 @@ def transcript_of(replay: Replay) -> list[Message]:
 
 
 def branch_at(batches: list[bytes], before: int | None) -> Branch:
-    whole = Replay(keeps_transcript=True)
-    for batch in batches:
-        whole.fold(batch)
+    whole = Replay(keeps_transcript=True).fold(*batches)
     state, had = whole.state, len(whole.state.work.messages)
     for target, entry in after_stop(state, "the conversation was forked"):
         target.apply(entry)

@@ -242,9 +242,7 @@ class Conversation:
         batches, posts = await self._batches(whole=whole)
 
         def fold() -> T:
-            replay = Replay(keeps_transcript=whole)
-            for batch in batches:
-                replay.fold(batch)
+            replay = Replay(keeps_transcript=whole).fold(*batches)
             for message in messages_in(posts):
                 replay.state.apply(Queued(message))
             return view(replay)

@@ -237,9 +237,7 @@ class StoreJournal:
         return batches, tables.posts(session, head.key) if head.posts else []
 
     def _replay(self, batches: list[bytes]) -> Replay:
-        replay, size = Replay(), sum(map(len, batches))
-        for batch in batches:
-            replay.fold(batch)
+        replay, size = Replay().fold(*batches), sum(map(len, batches))
         state = replay.state
         if not state.is_running and size > max(_SHORT_LOG_BYTES, 2 * state.conversation.characters):
             answered = dict(list(state.answered.items())[-_ANSWERS_KEPT:])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 from collections.abc import Awaitable, Callable, MutableMapping
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 from urllib.parse import urlsplit
 
 from midstream import GadgetResult, Hook, UsageError
+from midstream._core.awaiting import awaited
 
 logger = logging.getLogger("midstream.serving")
 
@@ -59,9 +59,7 @@ async def identify(scope: Scope, authenticate: Authenticate) -> Caller:
         )
     if not callable(authenticate):
         return Caller("")
-    caller = authenticate(scope)
-    if inspect.isawaitable(caller):
-        caller = await caller
+    caller = await awaited(authenticate(scope))
     if caller is None:
         raise Refusal(401, "Sign in first.")
     if not isinstance(caller, Caller):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
+from midstream._core.awaiting import awaited
 from midstream._core.events import request_for
 from midstream._core.history import Wait
 from midstream._core.messages import GadgetCall, GadgetResult
@@ -17,7 +18,7 @@ from midstream._engine.state.entries import Held
 from midstream._engine.state.records import CallRecord
 from midstream._engine.state.state import State
 from midstream._gadget import Gadget
-from midstream._gadget.invocation import awaited, error_text, logger, with_deps
+from midstream._gadget.invocation import error_text, logger, with_deps
 
 
 class Ready(NamedTuple):

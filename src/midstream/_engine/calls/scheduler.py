@@ -10,17 +10,24 @@ import asyncio
 import contextvars
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 
 from midstream._core.errors import did_you_mean
 from midstream._core.history import Wait
-from midstream._core.limits import HOOK_SECONDS_AFTER_STOP, SECONDS_FOR_STRAY_THREAD, SECONDS_TO_STOP
+from midstream._core.limits import HOOK_SECONDS_AFTER_STOP, SECONDS_TO_STOP
 from midstream._core.messages import GadgetCall, GadgetResult, copied
 from midstream._engine.calls.approval import Approvals, MustWait, Ready, Settled
 from midstream._engine.calls.host import CallHost
 from midstream._engine.calls.job import Job, Phase
+from midstream._engine.calls.order import (
+    WrittenOrder,
+    all_done,
+    await_dependencies,
+    await_stray_threads,
+    await_turn,
+)
 from midstream._engine.calls.scope import CallRules, RunScope, StrayThread
 from midstream._engine.context.excerpts import head_and_tail
 from midstream._engine.state.accounts import all_outcomes_known, with_account, with_edit_noted
@@ -46,8 +53,7 @@ class Scheduler:
         self._parent = parent
         self._approvals = Approvals(run, rules, state)
         self._deadline: float | None = None  # once the run is stopping
-        self._last_exclusive: list[Job] = []
-        self._since_exclusive: list[Job] = []
+        self._order = WrittenOrder()
 
     def within(self, job: Job, state: State) -> Scheduler:
         """One for the calls of this job's body, which keeps them in order itself."""
@@ -58,19 +64,14 @@ class Scheduler:
     def submit(self, job: Job, verdict: GadgetResult | None = None) -> None:
         """`verdict` is an outcome that is already known, so that the call must not run."""
         record, call = job.record, job.record.call
-        gadget = job.gadget = self.rules.gadgets.get(call.gadget_name)
+        job.gadget = self.rules.gadgets.get(call.gadget_name)
         job.stopped_by = self.stopped_by
         if record.result:
             job.phase, job.result = Phase.DONE, record.result
         elif verdict := record.refusal or verdict or self._unknown_names(call):
             self.run.log.write(Refused(call.invocation_id, verdict.status, verdict.text), self.state)
         if not self._parent:
-            job.follows = self._last_exclusive
-            if gadget and gadget.exclusive:
-                job.follows = self._last_exclusive + self._since_exclusive
-                self._last_exclusive, self._since_exclusive = [job], []
-            else:
-                self._since_exclusive.append(job)
+            self._order.add(job)
         self.jobs[call.invocation_id] = job
         self._start(job)
 
@@ -156,21 +157,21 @@ class Scheduler:
         if job.phase is not Phase.DONE:
             await self._finalise(job, outcome or self._interrupted(job))
         follows, job.follows = job.follows, ()
-        return await _all_done(follows) if follows else True
+        return await all_done(follows) if follows else True
 
     async def _prepare(self, job: Job) -> Ready:
         record, gadget, approvals = job.record, job.gadget, self._approvals
         assert gadget
         call = self._as_known(record.prepared or record.call)
         if call.dependencies:
-            await self._await_dependencies(call)
+            await await_dependencies(call, self.jobs, self.state.conversation.statuses)
         # What someone else runs cannot be taken back if the reply then breaks off.
         if not (gadget.eager and self.rules.eager) or gadget.execute is run_elsewhere:
             await self.reply_ended.wait()
         is_question = gadget.execute is ask_question
         # People are asked ahead of a call's turn, so that one pause holds all the requests of a reply.
         if job.follows and not (gadget.needs_approval or is_question or record.prepared):
-            await _await_turn(job)
+            await await_turn(job)
         ready = await approvals.validated(call, gadget, hooks=not record.prepared)
         if is_question:
             return await approvals.approved(record, ready, early=False)
@@ -179,9 +180,9 @@ class Scheduler:
         if gadget.needs_approval or record.wait:
             ready = await approvals.approved(record, ready, early=early)
         if job.follows:
-            await _await_turn(job)
+            await await_turn(job)
         if gadget.exclusive:
-            await self._await_stray_threads(call)
+            await await_stray_threads(call, strays)
         # What ran meanwhile may have changed what its predicate looks at.
         return await approvals.approved(record, ready, early=False) if early else ready
 
@@ -291,38 +292,6 @@ class Scheduler:
         """Work that was done should keep its result through a stop, but no hook may hold the stop up."""
         if self._deadline and not job.task.done():
             job.task.get_loop().call_later(HOOK_SECONDS_AFTER_STOP, job.task.cancel)
-
-    async def _await_dependencies(self, call: GadgetCall) -> None:
-        for name in call.dependencies:
-            if other := self.jobs.get(name):
-                await other.decided()
-                if other.result is None:
-                    raise MustWait
-            status = other.result.status if other and other.result else self.state.conversation.statuses[name]
-            if status != "ok":
-                raise Settled(
-                    call.outcome("skipped", f"Not run: it depends on {name!r}, which ended as {status}.")
-                )
-
-    async def _await_stray_threads(self, call: GadgetCall) -> None:
-        for name, ended, since in self.run.family.stray_threads:
-            if not ended.done() and (left := since + SECONDS_FOR_STRAY_THREAD - time.monotonic()) > 0:
-                await asyncio.wait([asyncio.wrap_future(ended)], timeout=left)
-            if not ended.done():
-                why = f"Not run: it must run alone, and a call of {name} that timed out is still running."
-                raise Settled(call.outcome("skipped", why))
-
-
-async def _all_done(jobs: Sequence[Job]) -> bool:
-    for job in jobs:
-        if not await asyncio.shield(job.task):
-            return False
-    return True
-
-
-async def _await_turn(job: Job) -> None:
-    if not await _all_done(job.follows):
-        raise MustWait
 
 
 def _is_json(job: Job) -> bool:

@@ -23,9 +23,10 @@ from midstream import (
     StoreError,
     UsageError,
 )
+from midstream._core.awaiting import awaited
 from midstream._core.checks import check_function, check_kind, check_number
 from midstream._core.media import split_data_url
-from midstream._gadget.invocation import awaited, with_deps
+from midstream._gadget.invocation import with_deps
 from midstream.integrations._serving import (
     HIDDEN,
     Authenticate,
