@@ -5,6 +5,7 @@ import pytest
 
 from midstream import GadgetCall, UsageError
 from midstream.gadgets import Workspace
+from midstream.gadgets._secrets import is_secret_variable
 
 SECRET = "made-up-1234"
 
@@ -27,10 +28,12 @@ def test_which_files_hold_secrets(workspace, root):
     secret = """.env .ENV.local prod.env .env~ .envrc .dev.vars id_ed25519 deploy_rsa tls.key a.pem a.p12
     a.jks a.kdbx _netrc .npmrc .pgpass .htpasswd .git-credentials .vault-token .zsh_history prod.tfvars
     terraform.tfstate.backup kubeconfig wp-config.php credentials.json secrets.prod.yaml client_secret_1.json
-    my-service-account.json .aws/config .kube/config .docker/config.json .ssh/github secrets/db_password"""
+    my-service-account.json .aws/config .kube/config .docker/config.json .ssh/github secrets/db_password
+    example.com.key certs/www.example.org.p12 env.production api_key github_token openai_key.txt cookies.txt
+    secrets.dev.local.yaml .dbt/profiles.yml .zhistory"""
     plain = """.env.example example.env.md secrets.sample.yml id_rsa.pub secrets.py tokenizer.json keys.ts
     env.py src/secrets/store.py package.json .docker/Dockerfile node_modules/a/test.key .git/config monkey
-    locales/en/auth.json locales/en/password.json"""
+    locales/en/auth.json locales/en/password.json bin/refresh-token foreign_key.json pip.conf"""
     make(root, *secret.split(), *plain.split())
     assert [name for name in secret.split() if not workspace.withholds(name)] == []
     assert [name for name in plain.split() if workspace.withholds(name)] == []
@@ -38,11 +41,23 @@ def test_which_files_hold_secrets(workspace, root):
 
 def test_some_files_are_known_by_what_they_hold(workspace, root):
     make(root, "ca.pem", text="-----BEGIN CERTIFICATE-----\nAAAA\n")
-    make(root, "deploy", text="-----BEGIN OPENSSH PRIVATE KEY-----\nAAAA\n")
+    make(root, "deploy", "server.crt", "sample.pem", text="-----BEGIN OPENSSH PRIVATE KEY-----\nAAAA\n")
     make(root, "project-1.json", text='{"private_key": "-----BEGIN PRIVATE KEY-----"}')
-    make(root, ".git/config", text=f"url = https://me:{SECRET}@example.com/a.git\n")
-    names = ["ca.pem", "deploy", "project-1.json", ".git/config"]
-    assert list(map(workspace.withholds, names)) == [False, True, True, True]
+    make(root, ".git/config", "pip.conf", text=f"url = https://me:{SECRET}@example.com/a.git\n")
+    names = ["ca.pem", "deploy", "server.crt", "sample.pem", "project-1.json", ".git/config", "pip.conf"]
+    assert [name for name in names if not workspace.withholds(name)] == ["ca.pem"]
+
+
+def test_which_variables_are_secret():
+    names = "DBPASS SSHPASS API_TOKENS SIGNING_KEYS DB_PSW SEED_PHRASE OTEL_EXPORTER_OTLP_HEADERS"
+    assert [name for name in names.split() if not is_secret_variable(name, SECRET)] == []
+    values = [
+        f"https://example.com/?a=1&token={SECRET}",
+        f"Bearer {SECRET}",
+        f"https://{'a' * 40}@example.com",
+    ]
+    assert [value for value in values if not is_secret_variable("SETTING", value)] == []
+    assert not any(is_secret_variable(name, "made-up") for name in ("MAX_TOKENS", "BYPASS", "RANDOM_SEED"))
 
 
 REVEALING = [
@@ -117,6 +132,25 @@ async def test_a_command_that_finds_a_secret_without_naming_it_is_masked(workspa
         "./app.py:1:remark = 'development'",
     ]
     assert "API_KEY='[withheld: a value of a/.env]'\nMODE=development" in found
+
+
+async def test_a_patch_shows_no_secret_past_or_present_and_a_weak_password_is_masked(root, converse):
+    make(root, "sub dir/.env", "plans.txt", "open.txt", text="DB_PASSWORD=former\n")
+    subprocess.run(["sh", "-ec", "git init -q; git add ."], cwd=root, check=True)
+    make(root, "sub dir/.env", text="DB_PASSWORD=hunter2\n")
+    make(root, "plans.txt", "open.txt", text="changed\n")
+    result = await converse(
+        Workspace(root, deny=["plans.txt"]),
+        [
+            command("sh", "-c", "git diff; echo after"),
+            command("sh", "-c", "find . -name '*nv' -exec cat {} +"),
+        ],
+    )
+    patch, found = (each.text for each in result.gadget_results)
+    assert (patch.count("former"), patch.count("+changed"), patch.count("\n[withheld]\n")) == (1, 1, 2)
+    assert patch.endswith("after\n")
+    assert "hunter2" not in patch + found
+    assert "[withheld: a value of sub dir/.env]" in found
 
 
 def test_a_preview_does_not_quote_a_secret_in_an_error(workspace, root):

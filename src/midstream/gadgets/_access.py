@@ -27,6 +27,11 @@ _UNLABELLED_SEARCH = re.compile(
     r"|\bdiff .*(?<= )(-[a-zA-Z]*r|--recursive)"
     r"|\brg .*(?<= )(-[a-zA-Z]*[Ip]|--(no-filename|heading|pretty|json))"
 )
+# One file's part of git's patch: its heading, its two names, and its lines.
+_PATCH = re.compile(
+    r'(?m)^(diff --git "?\w/(.{1,300}?)"? "?\w/(.{1,300}?)"?)$'
+    r"(?:\n(?:[ +@\\-]|(?:index|new|old|deleted|similarity|rename|copy) ).*)*+"
+)
 _MOST_WORDS = 5_000
 _MOST_FOLDERS = 10
 _MOST_ENTRIES_FOR_MASKS = 10_000
@@ -173,7 +178,7 @@ class Access:
     ) -> str:
         """A command's output without what it shows of secrets, other than the `approved` files and folders.
 
-        That is the lines which a search such as `grep -r` quotes from such a file, and the known values.
+        That is what a search such as `grep -r` or a patch quotes from such a file, and the known values.
         """
         named, is_withheld = self.named_by(argv, cwd), self.file_test()
 
@@ -190,6 +195,13 @@ class Access:
         for name in quoted:
             start = re.escape(name)
             output = re.sub(rf"(?m)^({start})[:\0-].*(\n{start}[:\0-].*)*", r"\1: [withheld]", output)
+
+        def without_secret(patch: re.Match[str]) -> str:
+            paths = [str(spelled(self.root, name)) for name in patch.groups()[1:]]
+            is_secret = any(self._is_guarded(path) and not is_approved(path) for path in paths)
+            return f"{patch[1]}\n[withheld]" if is_secret else patch[0]
+
+        output = _PATCH.sub(without_secret, output)
         values = {value: name for name, value in variables.items() if _secrets.is_distinctive(value)}
         for path in filter(self._looks_secret, self.guarded_files(_MOST_ENTRIES_FOR_MASKS)):
             values |= dict.fromkeys(_secrets.values_in(path), os.path.relpath(path, self.root))

@@ -20,27 +20,31 @@ _NAMES = "|".join(
     [
         # Variables.
         r"\.env([._-].*|rc(\..*)?)?|.*\.env(\.(local|dev\w*|prod\w*|stag\w*|test))?|\.flaskenv|\.dev\.vars.*|\.renviron",
+        r"env\.(local|dev|development|prod|production|staging)",
         # Keys, and stores of keys and passwords.
         r".*\.(pem|key|p8|pk8|p12|pfx|pkcs12|ppk|jks|jceks|bks|keystore|keytab|kdbx?|psafe3|kwallet|ovpn)",
         r".*\.(keychain(-db)?|agilekeychain|keyring|secrets?|token|publishsettings)|secring\.gpg|wallet\.dat",
         r"id_(rsa|dsa|ecdsa|ed25519)[\w-]*|[\w.-]*_(rsa|dsa|ecdsa|ed25519)|ssh_host_\w+_key",
         r"(.*[._-])?(private|secret)[._-]?key(\.asc|\.gpg|\.der)?|.*(private|secret).*\.asc",
+        r"\.?(\w+[._])?(api[_-]?keys?|key|token|password)(\.txt)?|(access|oauth)_?tokens?\.json",
         # Logins that programs keep.
         r"[._]netrc|\.(npmrc|pypirc|pgpass|git-credentials|gitcookies|htpasswd|htdigest|dockercfg|s3cfg|boto)",
         r"\.(my\.cnf|mylogin\.cnf|pg_service\.conf|authinfo|terraformrc|databrickscfg|msmtprc|fetchmailrc)",
         r"\.(vault[_-]?(token|pass\w*)(\.txt)?|yarnrc\.yml|sentryclirc|ftpconfig|remote-sync\.json|claude\.json)",
+        r"\.(dockerconfigjson|smbcredentials|passwd-s3fs|erlang\.cookie|ossutilconfig|tugboat|trc)",
+        r"cookies\.(txt|sqlite)|recentservers\.xml|sitemanager\.xml|proftpdpasswd|secret_token\.rb|wg\d+\.conf",
         r"pgpass\.conf|htpasswd|rclone\.conf|(.*\.)?kubeconfig(\.ya?ml)?|wp-config\.php|sftp(-config)?\.json",
         r"local\.settings\.json|(key|keystore|signing)\.properties|logins\.json|key[34]\.db|login data",
         r"\.?token\.(json|pickle|txt)|kaggle\.json|credentials\.tfrc\.json|.*_accesskeys\.csv",
-        rf"\.?(credentials|secrets?)|(.*[._-])?(credentials?|creds|secrets?|passwords|api[_-]?keys?)(\.\w+)?{_DATA}",
-        r"(client_secret|.*service[_-]?account|.*-adminsdk-).*\.json|(\w+_)?password\.txt",
+        rf"\.?(credentials|secrets?)|(.*[._-])?(credentials?|creds|secrets?|passwords|api[_-]?keys?)(\.\w+){{0,2}}{_DATA}",
+        r"(client_secret|.*service[_-]?account|.*-adminsdk-).*\.json",
         # Infrastructure, and shells' histories.
-        r".*\.(tfvars(\.json)?|tfstate(\..*)?)|\.\w+_history|fish_history",
+        r".*\.(tfvars(\.json)?|tfstate(\..*)?)|\.(\w+_|z)?history|\.histfile|fish_history",
     ]
 )
 _BACKUP = r"(~|#|\.(bak|backup|old|orig|save|sw[op]|\d+))?"
 _NAME = re.compile(rf"#?({_NAMES}){_BACKUP}", re.DOTALL)
-_PUBLIC = re.compile(r"(^|[._-])(example|sample|template|tmpl|dist|schema)s?([._-]|$)|\.pub$")
+_PUBLIC = re.compile(r"(^|[._-])(example|sample|template|tmpl|dist|schema)s?(?!\.(com|org|net)\b)([._-]|$)")
 # Folders and files that hold logins. They are found in the home folder, and count wherever they are.
 _PLACES = (
     ".ssh .gnupg .aws .azure .kube .oci .password-store .secrets .docker/config.json .m2/settings.xml "
@@ -51,26 +55,40 @@ _PLACES = (
     ".config/github-copilot .config/doctl .config/rclone .config/sops .config/containers/auth.json "
     ".config/pypoetry/auth.toml .local/share/keyrings .local/share/opencode/auth.json .mozilla "
     ".config/google-chrome .config/chromium Library/Keychains .config/midstream/config.toml "
-    ".local/share/midstream"
+    ".local/share/midstream .config/stripe .config/ngrok .config/netlify .netlify/config.json "
+    ".fly/config.yml .wrangler/config .okta .dbt/profiles.yml .snowsql/config .davfs2/secrets"
 )
 _PLACE = re.compile(
     rf"/({'|'.join(map(re.escape, _PLACES.lower().split()))})(/|$)|^/etc/g?shadow|^/proc/.*/environ$"
 )
 _SECRETS_FOLDER = re.compile(r"(^|/)(secrets|credentials)$")
 _DATA_FILE = re.compile(rf"[^.]*|.*{_DATA}", re.DOTALL)
+# Names under which a key is often kept, but so are other things.
+_MAY_BE_A_KEY = re.compile(
+    r"\.?[^.]*|.*\.(json|txt|crt|cert?|asc|priv|private|rsa|pk|bak|backup|old)", re.DOTALL
+)
+# Settings that are secret only if they hold a login.
+_MAY_HOLD_A_LOGIN = re.compile(
+    r"/(\.git/config|\.bundle/config|pip\.(conf|ini)|nuget\.config|\.(wget|curl)rc)$"
+)
 _PRIVATE_KEY = re.compile(rb'(\A\s*|"private_key": ?")-----BEGIN [A-Z ]*PRIVATE KEY')
-_GIT_LOGIN = re.compile(rb"(?i)https?://[^/@\s]*(:|\w{30})[^/@\s]*@|extraheader\s*=\s*authorization")
+_LOGIN = re.compile(
+    rb"(?im)https?://[^/@\s]*(:|\w{30})[^/@\s]*@|header\s*=\W*authorization|^\w*password\s*=|cleartextpassword"
+    rb"|^bundle_\w+__(com|org|io): "
+)
 _MOST_BYTES = 65_536
 
 _SECRET_WORD = re.compile(
-    r"(?i)(^|[^a-z])(pass|pw|pat|auth|authorization|bearer|jwt|dsn|salt|cookie|creds|webhook)([^a-z]|$)"
-    r"|(key|token)([^a-z]|$)|(api|access|private)_?keys|[^a-z]pwd$|secret|passw(or)?d|passphrase|credential"
-    r"|conn(ection)?_?str|^(bw|op)_session|mnemonic"
+    r"(?i)(^|[^a-z])(pass|pw|psw|pat|auth|authorization|bearer|jwt|dsn|salt|cookie|creds|webhook|sas|hmac|totp)([^a-z]|$)"
+    r"|(key|token)([^a-z]|$)|(api|access|auth|private|signing)_?(keys|tokens)|[^a-z]pwd$|(db|ssh)pass$"
+    r"|secret|pass(wo?r?d|phrase|code)|credential|conn(ection)?_?str|^(bw|op)_session|mnemonic|seed_phrase"
+    r"|^otel_.*_headers$"
 )
 _HARMLESS_VARIABLE = re.compile(r"GIT_CONFIG_KEY_\d+|SSH_AUTH_SOCK|PASSWORD_STORE_DIR")
 _SECRET_VALUE = re.compile(
     r"://[^/\s:@]{0,200}:[^/\s@]{1,500}@|(?i:password|pwd|accountkey)=|PRIVATE KEY-----|hooks\.slack\.com/"
-    r"|\b(gh[pousr]_|github_pat_|glpat-|xox[abprs]-|[sr]k_live_|sk-|hf_|AIza|AKIA|eyJ)[\w-]{16}"
+    r"|://\w{30,500}@|(?i:[?&](access_token|token|api_?key|sig)=|\bbearer [\w.-]{8})|/api/webhooks/"
+    r"|\b(gh[pousr]_|github_pat_|glpat-|xox[abprs]-|[sr]k_live_|sk-|hf_|npm_[a-zA-Z0-9]{20}|pypi-Ag|AIza|AKIA|eyJ)[\w-]{16}"
 )
 _ASSIGNMENT = re.compile(
     r"""([\w-]{1,100})["']?(?:\s*[=:]\s*|\s+)(?:"([^"]*)"|'([^']*)'|(\S{1,4096}+)(?=\s+#|\s*$))"""
@@ -82,11 +100,11 @@ _SHORTEST_VALUE = 8
 def is_secret_file(path: str, root: str) -> bool:
     """By this absolute path alone, and for a few names by the file's start. Links are not followed."""
     folder, _, name = path.replace(os.sep, "/").lower().rpartition("/")
-    if _PUBLIC.search(name):
-        return False
     is_dependency, holds_logins, holds_secrets = _kind_of_folder(folder, root)
-    if is_dependency:
+    if is_dependency or name.endswith(".pub"):
         return False
+    if _PUBLIC.search(name):
+        return _holds_a_key(path)
     if name.endswith(".pem"):  # Most are certificates, which are public.
         return not re.search(rb"BEGIN (CERTIFICATE|PUBLIC KEY)", head := _head(path)) or b"PRIVATE" in head
     if _NAME.fullmatch(name) or (holds_secrets and _DATA_FILE.fullmatch(name)):
@@ -95,11 +113,13 @@ def is_secret_file(path: str, root: str) -> bool:
         return True
     if name in ("auth.json", "auth.toml"):  # Deeper down, most of these are translations.
         return folder == root.replace(os.sep, "/").lower() or "/." in folder
-    if name == "config" and folder.endswith("/.git"):
-        return bool(_GIT_LOGIN.search(_head(path)))
-    return ("." not in name or name.endswith((".json", ".txt"))) and bool(
-        _PRIVATE_KEY.search(_head(path, 1_024))
-    )
+    if _MAY_HOLD_A_LOGIN.search(f"{folder[-10:]}/{name}"):
+        return bool(_LOGIN.search(_head(path)))
+    return bool(_MAY_BE_A_KEY.fullmatch(name)) and _holds_a_key(path)
+
+
+def _holds_a_key(path: str) -> bool:
+    return bool(_PRIVATE_KEY.search(_head(path, 1_024)))
 
 
 @lru_cache(maxsize=256)
@@ -149,7 +169,8 @@ def values_in(path: str) -> Iterator[str]:
         for name, *spellings in _ASSIGNMENT.findall(line) if not values else ():
             value = "".join(spellings)
             if is_secret_variable(name, value) or _RANDOM.fullmatch(value):
-                values.append(value)
+                # A weak password also stands for other things, but not after its name.
+                values.append(value if is_distinctive(value) else line)
         yield from filter(is_distinctive, values)
 
 
