@@ -9,11 +9,13 @@ import stat
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from midstream import Agent, UsageError
+from midstream import Agent, Store, UsageError
+from midstream._cli.chat.mentions import mentioned
 from midstream._cli.checkpoints import Checkpoints, restore, scan, store
 from midstream.gadgets import Workspace
 from midstream.testing import ScriptedModel
@@ -299,6 +301,7 @@ async def test_a_failed_write_leaves_everything_as_it_was(project, monkeypatch):
 
 KILLED = """
 import asyncio, os, sys
+from contextlib import closing
 from pathlib import Path
 from cli.test_checkpoints import Project, restore, sh
 
@@ -381,3 +384,26 @@ async def test_without_git_the_turn_runs_and_the_cause_is_named(project, monkeyp
     assert "git is not installed" in warning
     with pytest.raises(UsageError, match="Cannot undo: git is not installed"):
         await project.plan()
+
+
+async def test_caches_are_neither_taken_back_nor_named(project):
+    await project.turn(
+        sh("mkdir -p a/__pycache__ .pytest_cache; touch a/__pycache__/m.pyc .pytest_cache/v a/m")
+    )
+    assert "cache" not in "".join(await project.checkpoints.diff("chat"))
+    said = await project.do("undo")
+    assert "cache" not in said
+    assert 'the turn "Do it": a/m.' in said
+    assert "Took back 1 change." in said
+
+
+async def test_a_store_that_is_open_is_neither_taken_back_nor_attached(project):
+    with closing(Store(project.root / "own.db")) as own:
+        model = ScriptedModel([[sh("echo a > a")], "Done."])
+        agent = Agent(model, gadgets=Workspace(project.root), hooks=[project.checkpoints.turn("chat", "Go")])
+        project.sh("ln -s own.db own.png")
+        await agent.run("Go", conversation=own.conversation("chat"))
+        assert (await project.plan()).files == ["a"]
+        for name in ("own.db", "own.png"):
+            with pytest.raises(UsageError, match="a database that this program has open"):
+                mentioned(f"See @{project.root / name}")

@@ -129,3 +129,9 @@ def test_no_skills_offer_no_gadget_and_a_missing_folder_is_an_error(tmp_path):
         Skills(tmp_path / "missing")
     with pytest.raises(UsageError, match="one or more folders"):
         Skills([tmp_path])
+
+
+def test_letters_lost_to_an_old_code_page_are_warned_of(root, caplog):
+    (root / "SKILL.md").write_bytes("---\nname: menu\ndescription: For a café\n---\nGo.".encode("cp1252"))
+    assert Skills(root).names == ("menu",)
+    assert "SKILL.md is not all UTF-8" in caplog.text

@@ -13,7 +13,7 @@ from typing import Any
 from midstream import Agent, AuthenticationError, Image, Midstream, MidstreamError, UsageError, model_catalog
 from midstream._cli.folders import config_path
 from midstream._cli.key_command import KeyCommand
-from midstream._cli.text import nearest, read_file
+from midstream._cli.text import nearest, openable, read_file
 
 # For the type of a field below: what TOML must give, and how to ask for it.
 _KINDS: Mapping[Any, tuple[Any, str]] = {
@@ -218,4 +218,4 @@ def load_schema(name: str) -> dict[str, Any]:
 
 
 def load_image(name: str) -> Image:
-    return Image(name) if is_url(name) else Image.from_file(os.path.expanduser(name))  # noqa: PTH111
+    return Image(name) if is_url(name) else Image.from_file(openable(os.path.expanduser(name)))  # noqa: PTH111

@@ -1,6 +1,5 @@
 """Text on its way in from a user's files, and on its way out to a terminal."""
 
-import logging
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -8,7 +7,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from midstream import UsageError
-from midstream.gadgets._text import codec_of, decode, undecodable
+from midstream._core.open_databases import is_open_database
+from midstream.gadgets._text import decode_or_warn
 
 _MAX_INPUT_BYTES = 32_000_000
 
@@ -40,9 +40,15 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f"There are: {', '.join(spellings.values())}."
 
 
+def openable(path: str | Path) -> Path:
+    if is_open_database(path):
+        raise UsageError(f"Cannot read {path}: it belongs to a database that this program has open.")
+    return Path(path)
+
+
 def read_file(path: Path) -> str:
     try:
-        with path.open("rb") as file:
+        with openable(path).open("rb") as file:
             return read_stream(file, str(path))
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
@@ -54,10 +60,6 @@ def read_stream(stream: BinaryIO, name: str) -> str:
     if len(data) > _MAX_INPUT_BYTES:
         raise UsageError(f"{name} is larger than {_MAX_INPUT_BYTES:,} bytes. Give a part of it.")
     try:
-        if undecodable(data, codec_of(data)):
-            logging.getLogger("midstream").warning(
-                "%s is not all UTF-8, so some of its letters are lost. Save it as UTF-8.", name
-            )
-        return decode(data)
+        return decode_or_warn(data, name)
     except OSError:
         raise UsageError(f"{name} is not text. Save it as UTF-8, or give a picture with --image.") from None

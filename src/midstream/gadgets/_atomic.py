@@ -10,7 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from midstream.gadgets._text import check_regular, read_bytes
+from midstream.gadgets._text import check_not_a_store, check_regular, read_bytes
 
 _LOCK_TRIES = 2_000
 _LOCK_SECONDS = 0.005
@@ -32,6 +32,7 @@ class Snapshot(NamedTuple):
 
 def snapshot(path: Path) -> Snapshot:
     """Raises `OSError` if the file may not be replaced."""
+    check_not_a_store(path)
     try:
         status = path.stat()
     except FileNotFoundError:

@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from midstream.gadgets._text import decode, open_regular
+from midstream.gadgets._text import decode_or_warn, open_regular
 
 MAX_MARKDOWN_BYTES = 1_000_000
 
@@ -21,7 +21,7 @@ def read_markdown(path: Path) -> str:
         data = file.read(MAX_MARKDOWN_BYTES + 1)
     if len(data) > MAX_MARKDOWN_BYTES:
         raise OSError(f"it is over the limit of {MAX_MARKDOWN_BYTES // 10**6} MB. Split it")
-    return decode(data)
+    return decode_or_warn(data, path)
 
 
 def split_header(text: str) -> tuple[dict[str, Any], str]:

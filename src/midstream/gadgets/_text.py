@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import logging
 import os
 import re
 import stat
@@ -13,6 +14,7 @@ from typing import BinaryIO, NamedTuple, TextIO
 from midstream._core.encoding import well_formed
 from midstream._core.errors import GadgetError, UsageError
 from midstream._core.media import Document, Image
+from midstream._core.open_databases import is_open_database
 
 MAX_FILE_BYTES = 20_000_000
 MAX_PAGE_CHARACTERS = 100_000
@@ -38,7 +40,7 @@ ENCODING_NOTE = re.compile(r"\n\[Encoding: [^\n]*\]\n?\Z")
 
 
 class NotText(OSError):
-    """The data is binary."""
+    """The data is binary, or a database."""
 
 
 class Page(NamedTuple):
@@ -54,6 +56,12 @@ def check_regular(mode: int) -> None:
         raise OSError("it is a pipe, socket or device, not a regular file")
 
 
+def check_not_a_store(path: str | Path) -> None:
+    """Even to read an open store's file would cost this process its locks on it."""
+    if is_open_database(path):
+        raise NotText("it belongs to a database that this program has open. Leave it alone")
+
+
 def open_regular(path: Path) -> BinaryIO:
     check_regular(path.stat().st_mode)
     return open(path, "rb", opener=open_unblocked)
@@ -61,6 +69,7 @@ def open_regular(path: Path) -> BinaryIO:
 
 def open_unblocked(name: str, flags: int) -> int:
     """Should a pipe have taken a file's place, opening it must not wait for a writer."""
+    check_not_a_store(name)
     return os.open(name, flags | getattr(os, "O_NONBLOCK", 0))
 
 
@@ -75,6 +84,15 @@ def read_bytes(path: Path) -> bytes:
 def decode(data: bytes, codec: str | None = None) -> str:
     """The text as a model is shown it: with plain line endings, and no byte order mark. Raises `NotText`."""
     return with_line_feeds(data.decode(codec or codec_of(data), "replace")).removeprefix("\ufeff")
+
+
+def decode_or_warn(data: bytes, name: object) -> str:
+    """For a user's own file, whose encoding no model can name. Raises `NotText`."""
+    if undecodable(data, codec := codec_of(data)):
+        logging.getLogger("midstream").warning(
+            "%s is not all UTF-8, so some of its letters are lost. Save it as UTF-8.", name
+        )
+    return decode(data, codec)
 
 
 def codec_of(data: bytes) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from midstream import Document, Image
-from midstream._cli.text import read_file
+from midstream._cli.text import openable, read_file
 from midstream.gadgets._seen import file_prompt
 
 Part = str | Image | Document
@@ -37,9 +37,9 @@ def mentioned(message: str) -> dict[str, Part]:
         spellings = (as_path(text) for start in starts for text in (start, start.rstrip(".,;:!?)")))
         name = next(filter(os.path.isfile, spellings), "")
         if name.lower().endswith(_PICTURES):
-            parts[name] = Image.from_file(name)
+            parts[name] = Image.from_file(openable(name))
         elif name.lower().endswith(".pdf"):
-            parts[name] = Document.from_file(name)
+            parts[name] = Document.from_file(openable(name))
         elif name and at:
             parts[name] = file_prompt(name, read_file(Path(name)))
     return parts

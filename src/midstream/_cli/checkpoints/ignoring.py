@@ -7,6 +7,11 @@ from pathlib import Path
 
 from midstream._cli.checkpoints.entries import with_parents
 from midstream._cli.checkpoints.git import Git, joined, replace_file, split
+from midstream.gadgets._text import read_bytes
+
+# Tools make these again by themselves. They are ignored even with no .gitignore, and never named.
+CACHES = ("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".eslintcache", ".DS_Store")
+_OUR_RULES = "".join(f"{name}\n" for name in CACHES)
 
 
 class IgnoreRules:
@@ -15,12 +20,12 @@ class IgnoreRules:
         self._top = next((f for f in (git.root, *git.root.parents) if os.path.lexists(f / ".git")), git.root)
         excluded = ""
         with suppress(OSError):
-            excluded = (self._repository() / "info/exclude").read_text("utf-8", "replace")
-        replace_file(git.folder / "info/exclude", excluded)
+            excluded = read_bytes(self._repository() / "info/exclude").decode(errors="replace")
+        replace_file(git.folder / "info/exclude", _OUR_RULES + excluded)
         # As under a home folder whose repository ignores everything.
         if self._top != git.root and self._matching([""]):
             self._top = git.root
-            replace_file(git.folder / "info/exclude", "")
+            replace_file(git.folder / "info/exclude", _OUR_RULES)
 
     def ignored(self, paths: list[str]) -> set[str]:
         matching = self._matching(paths) if paths else set()
@@ -52,5 +57,5 @@ class IgnoreRules:
         """In a linked work tree or a submodule, `.git` is a file that names it."""
         path = self._top / ".git"
         if path.is_file():
-            return self._top / os.fsdecode(path.read_bytes().removeprefix(b"gitdir:").strip())
+            return self._top / os.fsdecode(read_bytes(path).removeprefix(b"gitdir:").strip())
         return path

@@ -18,6 +18,7 @@ from midstream._cli.checkpoints.git import Git
 from midstream._cli.checkpoints.scan import MAX_FILE_BYTES
 from midstream._cli.checkpoints.turns import Turn
 from midstream._cli.text import counted
+from midstream._core.open_databases import is_open_database
 
 Direction = Literal["undo", "redo"]
 
@@ -45,6 +46,8 @@ class Plan:
                 wanted[folder] = Change(None, _FOLDER)
         steps = {path: Change(now[path], new) for path, (_, new) in wanted.items() if now[path] != new}
         for path, (found, new) in steps.items():
+            if is_open_database(git.root / path):
+                raise OSError(f"{path} belongs to a database that this chat has open. Leave the chat first")
             if found and not found.is_restorable:
                 raise OSError(f"{path} is now unreadable, or not a regular file. Move it away")
             if is_folder(found) and new and not is_folder(new):
@@ -103,7 +106,7 @@ class Plan:
     def outcome(self) -> str:
         if self.steps:
             verb = "Took back" if self.direction == "undo" else "Put back"
-            return f"{verb} the changes to {_listed(self.files)}. To reverse this, {self._opposite}."
+            return f"{verb} {counted(len(self.files), 'change')}. To reverse this, {self._opposite}."
         verb, other = ("take back", "before") if self.direction == "undo" else ("put back", "after")
         return (
             f"There is nothing to {verb} of {self._name}. Another {self.direction} goes to the one {other}."

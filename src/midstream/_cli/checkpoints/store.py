@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -13,9 +13,11 @@ from filelock import FileLock, Timeout
 
 from midstream._cli.checkpoints.entries import Change, read_entries, status_of
 from midstream._cli.checkpoints.git import Git
+from midstream._cli.checkpoints.ignoring import CACHES
 from midstream._cli.checkpoints.restore import roll_back
 from midstream._cli.checkpoints.scan import Scanner, Snapshot, compare
 from midstream._cli.checkpoints.turns import Turn, turns_of
+from midstream._core.open_databases import is_open_database
 
 KEPT_DAYS = 30
 KEPT_TURNS = 200
@@ -64,6 +66,8 @@ class Store:
         entries = read_entries(self.git, {*turn.watched, *watch})
         changes = self._compare(turn, before, now) if before and now else {}
         changes |= {path: Change(old, entries[path]) for path, old in turn.watched.items()}
+        # A store that a user's gadget has open changes by itself, and to put it back would corrupt it.
+        changes = {path: each for path, each in changes.items() if not is_open_database(self.git.root / path)}
         turn.add(changes)
         for path, change in changes.items():
             if ended is not None and change.new not in (None, change.old) and not change.is_of_folder:
@@ -73,8 +77,8 @@ class Store:
         turn.snapshot, turn.watched = now if scan else None, {path: entries[path] for path in watch}
 
     def _compare(self, turn: Turn, before: Snapshot, now: Snapshot) -> dict[str, Change]:
-        turn.uncovered |= before.uncovered.keys()
-        turn.missed |= {path for path, _ in before.uncovered.items() ^ now.uncovered.items()}
+        turn.uncovered |= _without_caches(before.uncovered) - {".git"}
+        turn.missed |= _without_caches(path for path, _ in before.uncovered.items() ^ now.uncovered.items())
         changes = compare(self.git, before, now)
         for other in self._overlapping(turn) if changes else ():
             for path in list(changes):
@@ -160,3 +164,7 @@ class Store:
         if stamp.exists():
             self.git.keep_only(blobs, trees - {""})
         stamp.touch()
+
+
+def _without_caches(paths: Iterable[str]) -> set[str]:
+    return {path for path in paths if path.rpartition("/")[2] not in CACHES}
