@@ -153,6 +153,17 @@ async def test_a_patch_shows_no_secret_past_or_present_and_a_weak_password_is_ma
     assert "[withheld: a value of sub dir/.env]" in found
 
 
+async def test_progress_is_masked_while_the_command_runs_and_at_its_end(workspace, root, converse):
+    make(root, ".env")
+    script = "grep -r KEY .; until [ -e seen ]; do sleep 0.01; done; find . -name '*nv' -exec cat {} +"
+    reports = []
+    async for event in converse(workspace, command("sh", "-c", script)):
+        if event.type == "gadget_progress":
+            reports.append(event.message)
+            (root / "seen").touch()
+    assert reports == ["./.env: [withheld]\n", "API_KEY=[withheld: a value of .env]\n"]
+
+
 def test_a_preview_does_not_quote_a_secret_in_an_error(workspace, root):
     make(root, ".env")
     assert (

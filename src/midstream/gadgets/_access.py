@@ -3,11 +3,12 @@
 import glob
 import os
 import re
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Literal
@@ -173,13 +174,34 @@ class Access:
             secrets += sorted(below)
         return Caution("secret", tuple(dict.fromkeys(secrets))) if secrets else None
 
-    def masked(
-        self, output: str, argv: Sequence[str], cwd: str, variables: dict[str, str], approved: Sequence[Path]
-    ) -> str:
-        """A command's output without what it shows of secrets, other than the `approved` files and folders.
+    def mask(
+        self, argv: Sequence[str], cwd: str, variables: dict[str, str], approved: Sequence[Path]
+    ) -> Callable[[str], str]:
+        """What takes secrets out of a command's output, other than those of the `approved` paths."""
 
-        That is what a search such as `grep -r` or a patch quotes from such a file, and the known values.
-        """
+        @lru_cache(maxsize=1)  # To find them takes a walk, too slow for each report of progress.
+        def values_at(second: int) -> dict[str, str]:
+            values = {value: name for name, value in variables.items() if _secrets.is_distinctive(value)}
+            for path in filter(self._looks_secret, self.guarded_files(_MOST_ENTRIES_FOR_MASKS)):
+                values |= dict.fromkeys(_secrets.values_in(path), os.path.relpath(path, self.root))
+            for file in approved:
+                for value in _secrets.values_in(str(file)):
+                    values.pop(value, None)
+            return values
+
+        def masked(output: str) -> str:
+            output, values = (
+                self._without_quotes(output, argv, cwd, approved),
+                values_at(int(time.monotonic())),
+            )
+            for value in sorted(values, key=len, reverse=True):
+                output = output.replace(value, f"[withheld: a value of {values[value]}]")
+            return output
+
+        return masked
+
+    def _without_quotes(self, output: str, argv: Sequence[str], cwd: str, approved: Sequence[Path]) -> str:
+        """Without what a search such as `grep -r`, or a patch, quotes from a guarded file."""
         named, is_withheld = self.named_by(argv, cwd), self.file_test()
 
         def is_approved(path: str) -> bool:
@@ -201,16 +223,7 @@ class Access:
             is_secret = any(self._is_guarded(path) and not is_approved(path) for path in paths)
             return f"{patch[1]}\n[withheld]" if is_secret else patch[0]
 
-        output = _PATCH.sub(without_secret, output)
-        values = {value: name for name, value in variables.items() if _secrets.is_distinctive(value)}
-        for path in filter(self._looks_secret, self.guarded_files(_MOST_ENTRIES_FOR_MASKS)):
-            values |= dict.fromkeys(_secrets.values_in(path), os.path.relpath(path, self.root))
-        for file in approved:
-            for value in _secrets.values_in(str(file)):
-                values.pop(value, None)
-        for value in sorted(values, key=len, reverse=True):
-            output = output.replace(value, f"[withheld: a value of {values[value]}]")
-        return output
+        return _PATCH.sub(without_secret, output)
 
     def named_by(self, argv: Sequence[str], cwd: str) -> list[Path]:
         """The existing paths among a command's words, each as written and resolved."""

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from midstream._core.errors import GadgetError
 from midstream.gadgets._bubblewrap import Confinement
 from midstream.gadgets._output import MAX_CHARACTERS, Output
+from midstream.gadgets._progress import Progress
 from midstream.gadgets._unattended import input_hint, shell_hint
 
 _DRAIN_SECONDS = 0.5
@@ -38,7 +39,8 @@ class Command:
         self.id, self.argv, self.started = id, launch.argv, time.monotonic()
         self._launch, self._is_stopped = launch, False
         self._process, pipe = _start(launch)
-        self.output = Output(pipe, progress)
+        self._progress = Progress(progress or (lambda text: None), launch.mask)
+        self.output = Output(pipe, self._progress.add if progress else None)
         # A thread of its own, since long commands would use up the loop's few.
         waiter = ThreadPoolExecutor(1)
         self.exited = asyncio.wrap_future(waiter.submit(self._process.communicate))
@@ -48,9 +50,10 @@ class Command:
         """Wait for its end. With `whole`, a success gives just its output."""
         try:
             try:
-                await asyncio.wait([self.exited])
+                await self._progress.follow(until=self.exited)
             finally:
                 await self.stop()
+            await self._progress.send()
         except asyncio.CancelledError as cancel:
             cancel.add_note(_under("The command was stopped.", self._launch.mask(self.output.take())))
             raise

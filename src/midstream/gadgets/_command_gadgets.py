@@ -6,7 +6,6 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -137,7 +136,7 @@ class CommandGadgets(ABC):
             caution = None if self._bubblewrap else access.caution_for_command(argv, cwd)
             require_approval(host, caution)
             approved: Sequence[Path] = caution.paths if caution else ()
-            mask = partial(access.masked, argv=argv, cwd=cwd, variables=withheld, approved=approved)
+            mask = access.mask(argv, cwd, withheld, approved)
         return Launch(argv, folder, timeout, variables, sorted(withheld), confinement, mask)
 
     @asynccontextmanager

@@ -9,8 +9,7 @@ from collections.abc import Callable
 
 MAX_CHARACTERS = 1_000_000
 _HEAD_CHARACTERS = 200_000
-_PROGRESS_CHARACTERS = 4_000
-_PROGRESS_SECONDS = 0.1
+_LONGEST_OPEN_LINE = 4_000
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b\n]*(?:\a|\x1b\\)|[ -/]*[0-~])")
 _UNFINISHED_ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,99}|\][^\a\x1b\n]{0,999}\x1b?|[ -/]?)\Z")
 _TO_FIRST_COLUMN = re.compile(r"\x1b\[[01]?G")
@@ -18,17 +17,16 @@ _OVERWRITTEN = re.compile(r"^.*\r(?=[^\r\n])", re.MULTILINE)
 
 
 class Output:
-    """Reads a pipe as it fills. Memory, and the rate of progress reports, do not depend on how much comes."""
+    """Reads a pipe as it fills. Memory does not depend on how much comes."""
 
     def __init__(self, pipe: int, progress: Callable[[str], None] | None) -> None:
         self.watchers: list[Callable[[str], None]] = []  # Each gets the lines that a read adds or extends.
         self._pipe, self._progress = pipe, progress
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._head = self._unreported = ""
+        self._head = ""
         self._tail: deque[str] = deque()
         self._tail_size = self._lost = 0
         self._escape = self._line = ""  # What the next read may complete, or overwrite.
-        self._timer: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
         self.ended = self._loop.create_future()
         self._loop.add_reader(pipe, self._read)
@@ -45,16 +43,15 @@ class Output:
             lines = _rubbed_out(lines)
         if "\r" in lines:
             lines = _OVERWRITTEN.sub("", lines)
-        cut = max(lines.rfind("\n") + 1, len(lines) - _PROGRESS_CHARACTERS)
+        cut = max(lines.rfind("\n") + 1, len(lines) - _LONGEST_OPEN_LINE)
         self._keep(lines[:cut])
         self._line = lines[cut:]
-        self._unreported = (self._unreported + text)[-_PROGRESS_CHARACTERS:]
+        if self._progress:
+            self._progress(text)
         for watcher in self.watchers:
             watcher(lines)
         if not data:
             self.close()
-        elif not self._timer:
-            self._report()
 
     def _keep(self, text: str) -> None:
         room = _HEAD_CHARACTERS - len(self._head)
@@ -69,22 +66,12 @@ class Output:
             self._tail_size -= min(excess, len(oldest))
             self._lost += min(excess, len(oldest))
 
-    def _report(self) -> None:
-        text, self._unreported, self._timer = self._unreported, "", None
-        if text and self._progress:
-            self._timer = self._loop.call_later(_PROGRESS_SECONDS, self._report)
-            self._progress(text)
-
     def close(self) -> None:
         if self.ended.done():
             return
         self.ended.set_result(None)
         self._loop.remove_reader(self._pipe)
         os.close(self._pipe)
-        if self._timer:
-            self._timer.cancel()
-        if self._unreported and self._progress:
-            self._progress(self._unreported)
 
     @property
     def is_cut(self) -> bool:
