@@ -27,8 +27,9 @@ from midstream import (
     Text,
     UsageError,
 )
+from midstream._core.awaiting import awaited
 from midstream._core.media import split_data_url
-from midstream._gadget.invocation import awaited, given_deps
+from midstream._gadget.invocation import given_deps
 from midstream.integrations._serving import HIDDEN, Caller, HideExceptions
 from midstream.integrations.mcp._content import Json, field
 from midstream.testing import ScriptedModel
