@@ -1,4 +1,4 @@
-"""Scripts beside Pydantic AI's `CodeMode` in its three modes, and what 1,000 calls in a script cost.
+"""Scripts beside Pydantic AI's `CodeMode` in its three modes, and what many calls in a script cost.
 
     python benchmarks/scripts.py [--tiny] [--peer-python PATH]
 
@@ -265,4 +265,4 @@ if __name__ == "__main__":
         many_calls(options.calls[0], int(options.calls[1]))
     else:
         asyncio.run(compare(options))
-        scaling([10] if options.tiny else [300, 1_000, 3_000])
+        scaling([10] if options.tiny else [300, 3_000])

@@ -59,7 +59,7 @@ def store():
         overlap = Job("overlap", small(500))
         slow = staggered({name: partial(actor.converse, overlap) for name, actor in actors.items()})
         entries = {name: partial(actor.converse, steps) for name, actor in actors.items()}
-        cpu = rounds(9, entries, fewer=dict.fromkeys(PEERS, 2))
+        cpu = rounds(9, entries, fewer={**dict.fromkeys(PEERS, 1), "LangGraph": 5})
     columns = [{name: sample([slow[name]], "wall") for name in actors}]
     columns.append({name: sample(cpu[name], "cpu", 1e3 / steps.size) for name in actors})
     rows = [[name, *(column[name] for column in columns)] for name in actors]
@@ -85,7 +85,7 @@ def throughput():
         ("midstream, one SQLite file", "midstream", new_file, 1, 1_000),
         ("midstream, one SQLite file", "midstream", new_file, 4, 1_000),
         ("midstream, PostgreSQL", "midstream", new_database, 4, 1_000),
-        *((name, library, new_file, 1, 100) for name, library in field().items() if name != OURS),
+        *((name, library, new_file, 1, 50) for name, library in field().items() if name != OURS),
     ]:
         each = small(runs) // workers
         with place() as location, ExitStack() as stack:

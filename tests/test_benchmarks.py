@@ -23,10 +23,16 @@ def python(*arguments):
     )
 
 
-def test_our_side_runs_at_a_tiny_size_and_writes_nothing():
+@pytest.mark.parametrize(
+    "sections",
+    [
+        ["peers", "objects", "memory", "crowd", "paths", "long", "soak", "search", "edits", "versions"],
+        ["store", "throughput", "crashes", "growth", "chat"],
+    ],
+    ids=["unstored", "stored"],
+)
+def test_our_side_runs_at_a_tiny_size_and_writes_nothing(sections):
     """Scripts, durable runs and random kills are tried with their own tests."""
-    sections = ["peers", "objects", "memory", "crowd", "paths", "long", "soak", "search", "edits", "versions"]
-    sections += ["store", "throughput", "crashes", "growth", "chat"]
     written = [ROOT / "README.md", *(ROOT / "docs").glob("benchmarks.*")]
     before = [path.read_bytes() for path in written]
     done = python("run.py", "--tiny", *sections)
