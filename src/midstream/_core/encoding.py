@@ -42,7 +42,7 @@ def plain(value: Any, form: Form = "shown") -> Any:
     data = {"type": value.type} if hasattr(kind, "type") else {}
     for name, default in layout:
         if (item := getattr(value, name)) is not default and (default is _ALWAYS or item != default):
-            data[name] = plain(item, form)
+            data[name] = item if type(item) in _SCALARS else plain(item, form)
     return data
 
 

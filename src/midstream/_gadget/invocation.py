@@ -15,7 +15,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from midstream._core.awaiting import awaited as awaited
+from midstream._core.awaiting import awaited
 from midstream._core.errors import GadgetError
 from midstream._core.media import Media
 from midstream._core.messages import GadgetResult, Status

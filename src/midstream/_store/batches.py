@@ -35,6 +35,9 @@ FROM_ENTRIES = {
 _STREAMED = {"text": "content", "thinking": "content", "gadget_arguments": "delta", "object": "delta"}
 
 
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
+
+
 class Followed(NamedTuple):
     """An event, with the position just after it, and when it happened in seconds since 1970."""
 
@@ -106,7 +109,7 @@ class Batch:
     def _join(self) -> None:
         if self._streaming:
             _, first, record, pieces = self._streaming
-            record.update(event_data(_with_text(first, "".join(pieces))))
+            record.update(event_data(_with_text(first, "".join(pieces)) if len(pieces) > 1 else first))
             self._streaming = None
 
 
@@ -181,10 +184,7 @@ class Replay:
 
 
 def encode(data: Any) -> bytes:
-    # A chunk can end in half of a surrogate pair.
-    return json.dumps(data, ensure_ascii=False, separators=(",", ":"), default=str).encode(
-        errors="surrogatepass"
-    )
+    return _to_json(data).encode(errors="surrogatepass")  # a chunk can end in half of a surrogate pair
 
 
 def _is_kept_in_a_crash(entry: entries.Entry, state: State) -> bool:

@@ -66,7 +66,7 @@ class StoreJournal:
         self._status_at_claim: Status | None = None
         self._posts_taken = self._posts_seen = self._batches = 0
         self._is_writing = self._is_closing = self._is_closed = self._is_lost = self._has_entries = False
-        self._is_ending = False
+        self._is_ending = self._may_have_posts = False
         self._results = self._results_stored = 0  # of calls that had effects
         self._paused: State | None = None
         self._has_begun = asyncio.Event()
@@ -106,7 +106,7 @@ class StoreJournal:
         batches, posts = await asyncio.shield(self._claiming)
         head = self._head
         assert head
-        self._watch = Watch(head.key, self._write_now, head.epoch, (head.posts, head.epoch), began)
+        self._watch = Watch(head.key, self._look_for_posts, head.epoch, (head.posts, head.epoch), began)
         self._site.watchers.add(self._watch)
         replay = await asyncio.to_thread(self._replay, batches) if batches else Replay()
         replay.state = self._state = self._paused or replay.state
@@ -128,7 +128,7 @@ class StoreJournal:
         self._is_ending = isinstance(entry, entries.Ended) and state.parent is None
         if self._is_ending:
             self.position += 1  # its `finish`, which followers read from the store, after its other events
-        elif isinstance(entry, _URGENT):
+        elif isinstance(entry, _URGENT) and not _is_waited_for(entry):
             if isinstance(entry, entries.Finished) and state.step:
                 self._results += state.step.calls[entry.result.invocation_id].kind in (
                     "effects",
@@ -275,6 +275,10 @@ class StoreJournal:
                 self._timer.cancel()
             self._timer = self.loop.call_later(seconds, self._write_now)
 
+    def _look_for_posts(self) -> None:
+        self._may_have_posts = True
+        self._write_soon(0)
+
     def _write_now(self) -> None:
         self._timer = None
         if self._is_writing and not self._is_closed and len(self._background) < 2:
@@ -283,16 +287,20 @@ class StoreJournal:
 
     async def _write_in_background(self) -> None:
         try:
-            await self._write(durable=False)
+            await self._write(durable=False, only_news=True)
         except StoreError:  # the run goes on until it has to wait for the store
+            self._may_have_posts = True
             self._write_soon(1)
 
-    async def _write(self, *, durable: bool, releases: bool = False) -> None:
+    async def _write(self, *, durable: bool, releases: bool = False, only_news: bool = False) -> None:
         async with self._one_write:
             head = self._head
             assert head
             if self._is_lost or (self._is_closed and not releases):
                 return
+            if only_news and not (self._batch.records or self._unsent or self._may_have_posts):
+                return
+            self._may_have_posts = False
             if self._timer:
                 self._timer.cancel()
                 self._timer = None
@@ -337,6 +345,10 @@ class StoreJournal:
         if is_releasing or not self._holder:
             raise error
         self._holder.stop(error)
+
+
+def _is_waited_for(entry: entries.Entry) -> bool:
+    return isinstance(entry, entries.Started) and entry.kind in ("effects", "idempotent")
 
 
 def messages_in(posts: list[Post]) -> list[Message]:
