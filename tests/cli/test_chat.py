@@ -4,13 +4,14 @@ import json
 import re
 
 import pytest
-from cli.program import CTRL_C, CTRL_D, ENTER, ESC, eventually, is_running, real
+from cli.program import CTRL_C, CTRL_D, ENTER, ESC, eventually, is_running
 from support.server import Call, Gate, Tokens
 
 from midstream import Image
 from midstream._cli.chat.mentions import as_path, completions, mentioned
 
 
+@pytest.mark.real
 def test_typing_during_a_run_is_shown_sent_and_never_an_approval(program):
     gate, (argv, started) = Gate(), program.sleeper()
     server = program.serve(
@@ -78,6 +79,7 @@ def test_esc_gives_a_queued_message_back_and_does_not_show_it_as_sent(program):
     assert terminal.text.count("use tabs") == server.requests[1].text.count("use tabs") == 1
 
 
+@pytest.mark.real
 def test_mentions_commands_the_editor_and_the_step_limit(program):
     (program.folder / "my notes.txt").write_text("A note.")
     (program.folder / "AGENTS.md").write_text("Use tabs.")
@@ -162,7 +164,8 @@ def test_planning_changes_nothing_even_with_yes_until_it_is_left(program):
     assert (planning["reasoning_effort"], working["reasoning_effort"]) == ("high", "low")
 
 
-@pytest.mark.parametrize("ending", ["/stop", real("/new"), real("/exit"), real("kill")])
+@pytest.mark.real
+@pytest.mark.parametrize("ending", ["/stop", "/new", "/exit", "kill"])
 def test_a_background_command_is_shown_and_lasts_as_long_as_its_chat(program, ending):
     argv, started = program.sleeper()
     program.serve(Call("RunCommand", {"argv": argv, "background": True}), "Started.", "Still up.")
@@ -178,6 +181,7 @@ def test_a_background_command_is_shown_and_lasts_as_long_as_its_chat(program, en
     eventually(lambda: not is_running(pid))
 
 
+@pytest.mark.real
 def test_an_existing_set_up_is_named_and_used(program):
     files = {
         "CLAUDE.md": "Use tabs.",

@@ -7,7 +7,7 @@ import subprocess
 from importlib.metadata import version
 
 import pytest
-from cli.program import PATIENCE, is_running, real
+from cli.program import PATIENCE, is_running
 from support.server import Call, Drop, Finish, Gate, HttpError, block
 
 WRITE = Call("WriteFile", {"file_path": "new.txt", "content": "text"})
@@ -117,7 +117,8 @@ def test_a_signal_kills_the_command_and_still_ends_with_finish(program, number):
     assert not is_running(pid)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, real(signal.SIGTERM)])
+@pytest.mark.real
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_reader_that_has_stalled_holds_up_neither_a_call_nor_a_signal(program, number):
     argv, started = program.sleeper()
     program.serve([*["word " * 200] * 200, Call("RunCommand", {"argv": argv})])

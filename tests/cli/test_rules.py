@@ -267,6 +267,7 @@ def test_yes_approves_all_but_what_is_denied_which_can_fail_the_run(program):
     assert not (program.folder / "later").exists()
 
 
+@pytest.mark.real
 def test_git_and_secrets_ask_even_after_always(program):
     (program.folder / ".env").write_text("KEY=hunter2\n")
     (program.folder / "notes").symlink_to(".env")

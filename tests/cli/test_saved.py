@@ -8,7 +8,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from cli.program import CTRL_D, ENTER, PATIENCE, real
+from cli.program import CTRL_D, ENTER, PATIENCE
 from support.server import Call, Gate, HttpError, Tokens
 
 from midstream import History
@@ -108,10 +108,11 @@ def test_a_message_that_is_too_long_does_not_wedge_the_chat(program):
     assert exported(program, listed(program)[0]["id"])[0].text == "The first fact"
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(
     ("name", "title", "model"),
     [
-        real("chat-v1.json", "What is in notes.txt?", None),
+        ("chat-v1.json", "What is in notes.txt?", None),
         ("chat-v2-compacted-and-killed.json", "What is in a.txt?", "openai:earlier"),
     ],
 )

@@ -4,7 +4,6 @@ import json
 import time
 
 import pytest
-from cli.program import real
 from support.server import Call, HttpError
 from typer.testing import CliRunner
 
@@ -15,6 +14,7 @@ from midstream._cli.commands import app
 from midstream._cli.settings import load_schema, load_settings
 
 
+@pytest.mark.real
 def test_flags_beat_variables_which_beat_the_file(program):
     program.configure('model = "openai:from-file"\nsystem = "From the file."\nprotocol = "blocks"')
     program.env |= {"MIDSTREAM_MODEL": "openai:from-variable", "MIDSTREAM_SYSTEM": "From the variable."}
@@ -39,19 +39,20 @@ def test_models_shows_the_default_and_never_a_key(program):
     assert "loopback-key" not in output
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
         (["agent", "-m", "hiaku", "Go"], "Did you mean 'haiku'?"),
-        real(["agent", "--image", "absent.png", "Go"], "absent.png: No such file"),
-        real(["complete", "--schema", "absent.json", "Go"], "absent.json: No such file"),
-        real(["agent"], "The prompt is empty"),
-        real(["agent", "--resume", "abc"], "no chat 'abc'"),
-        real(["agent", "--deny", "WirteFile", "Go"], "Did you mean 'WriteFile'?"),
-        real(["complete", "--reasoning", "hihg", "Go"], "Did you mean 'high'?"),
-        real(["undo"], "nothing to undo"),
-        real(["mcp", "login", "notes"], "no MCP server 'notes'"),
-        real(["gadget", "info", "RaedFile"], "Did you mean 'ReadFile'?"),
+        (["agent", "--image", "absent.png", "Go"], "absent.png: No such file"),
+        (["complete", "--schema", "absent.json", "Go"], "absent.json: No such file"),
+        (["agent"], "The prompt is empty"),
+        (["agent", "--resume", "abc"], "no chat 'abc'"),
+        (["agent", "--deny", "WirteFile", "Go"], "Did you mean 'WriteFile'?"),
+        (["complete", "--reasoning", "hihg", "Go"], "Did you mean 'high'?"),
+        (["undo"], "nothing to undo"),
+        (["mcp", "login", "notes"], "no MCP server 'notes'"),
+        (["gadget", "info", "RaedFile"], "Did you mean 'ReadFile'?"),
     ],
 )
 def test_bad_usage_gets_one_line(program, arguments, expected):

@@ -113,6 +113,7 @@ def test_a_message_is_no_answer_whether_typed_before_a_request_or_at_it(program)
     assert server.requests[1].turns[-1]["content"][-1]["text"].endswith("and now read the docs")
 
 
+@pytest.mark.real
 def test_a_request_shows_a_scripts_lines_folds_a_new_file_and_lapses_if_the_file_changes(program):
     file = program.folder / "a.txt"
     file.write_text("old\n")

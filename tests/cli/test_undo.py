@@ -19,6 +19,7 @@ def files(program):
     return {file.name: file.read_bytes() for file in program.folder.rglob("*") if file.is_file()}
 
 
+@pytest.mark.real
 def test_a_whole_turn_is_taken_back_and_put_back_but_the_users_edit_is_asked_about(program):
     (program.folder / "a").write_bytes(b"\xef\xbb\xbfone\r\n")
     (program.folder / "b").write_text("left\n")

@@ -79,6 +79,7 @@ async def test_the_shared_loopback_is_not_the_machines_and_gives_no_privilege(co
 
 
 @pytest.mark.parametrize("ending", [[], [call("AskUser", question="Well?")], [[RuntimeError("broken")]]])
+@pytest.mark.real
 async def test_nothing_outlives_the_run_however_it_ends(workspace, all_ended, ending):
     going = run([*workspace, AskUser], start(HOLDER), call("ReadCommand", id="job", until="up"), *ending)
     await asyncio.gather(going, return_exceptions=True)
@@ -86,6 +87,7 @@ async def test_nothing_outlives_the_run_however_it_ends(workspace, all_ended, en
     assert all_ended()
 
 
+@pytest.mark.real
 def test_nothing_outlives_a_killed_program(either, root, all_ended):
     script = f"""
 import asyncio, midstream.gadgets

@@ -137,6 +137,7 @@ def test_it_refuses_where_it_cannot_confine(root, monkeypatch):
             Workspace(root, sandbox=True)
 
 
+@pytest.mark.real
 def test_a_killed_program_leaves_no_process_and_no_placeholder(confined, root, all_ended):
     script = "import asyncio, sys, midstream.gadgets as g\n"
     script += "asyncio.run(g.Workspace('.', sandbox=True).RunCommand.invoke({'argv': sys.argv[1:]}))"

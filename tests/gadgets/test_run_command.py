@@ -56,6 +56,7 @@ async def test_no_input_no_pager_and_no_keys(run, monkeypatch, typed_input):
     assert result.result == "Exit status 0.\n[] cat yes\n"
 
 
+@pytest.mark.real
 async def test_200_megabytes_of_output_take_no_memory(run):
     script = "print('first')\nfor _ in range(2000): print('x' * 99_999)\nprint('last')"
     tracemalloc.start()

@@ -94,6 +94,7 @@ async def test_awkward_names_are_made_usable_and_reach_their_own_tools(url, tool
         assert len(Agent(gadgets=[again, tools.values()]).gadgets) == 2 * len(TOOLS)
 
 
+@pytest.mark.real
 async def test_a_command_gets_no_keys_serves_a_sync_run_starts_again_and_leaves_no_child(
     monkeypatch, tmp_path
 ):

@@ -7,7 +7,7 @@ import stat
 from importlib.util import find_spec
 
 import pytest
-from cli.program import is_running, real
+from cli.program import is_running
 from support.server import Call, Gate
 from support.shared import missing
 from web.serving import Web
@@ -131,16 +131,17 @@ def test_an_agent_of_ones_own_keeps_its_model_and_has_its_own_chats(program):
     assert reply_in(other.request("/agent", saying("Hi"))[2]) == "From the flag's model."
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["app.py:first", "--deny", "RunCommand"], "--deny is for the coding agent"),
-        real(["app.py"], "It has first, second. Name one, as in app.py:second."),
-        real(["app.py:frist"], "Did you mean 'first'?"),
-        real(["app.py:number"], "number is no Agent"),
-        real(["absent.py:agent"], "There is no such file"),
-        real(["--port", "70000"], "65535"),
-        real(["--model", "nobody:x"], "nobody"),
+        (["app.py"], "It has first, second. Name one, as in app.py:second."),
+        (["app.py:frist"], "Did you mean 'first'?"),
+        (["app.py:number"], "number is no Agent"),
+        (["absent.py:agent"], "There is no such file"),
+        (["--port", "70000"], "65535"),
+        (["--model", "nobody:x"], "nobody"),
     ],
 )
 def test_bad_arguments_are_explained(program, arguments, message):

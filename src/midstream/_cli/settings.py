@@ -10,7 +10,16 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from midstream import Agent, AuthenticationError, Image, Midstream, MidstreamError, UsageError, model_catalog
+from midstream import (
+    Agent,
+    AuthenticationError,
+    Image,
+    Midstream,
+    MidstreamError,
+    ModelInfo,
+    UsageError,
+    model_catalog,
+)
 from midstream._cli.folders import config_path
 from midstream._cli.key_command import KeyCommand
 from midstream._cli.text import nearest, openable, read_file
@@ -102,6 +111,13 @@ class Settings(Config):
         agent = self.agent().with_options(model=name, client=Midstream(**client_options))
         # A chat on a private model must not fall back on the providers that stand in for another.
         return agent if name == configured else agent.with_options(context_window=None, fallbacks=())
+
+
+def model_of(agent: Agent) -> ModelInfo:
+    """Raises for a missing key or an unknown name, which is better said before anything is typed."""
+    if agent.model is None or isinstance(agent.model, str):
+        return (agent.client or Midstream).model(agent.model).info
+    return agent.model.info
 
 
 def is_embedded(agent: Agent) -> bool:

@@ -1,5 +1,7 @@
 """Text on its way in from a user's files, and on its way out to a terminal."""
 
+import hashlib
+import os
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -7,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from midstream import UsageError
+from midstream._core.excerpts import shorten
 from midstream._core.open_databases import is_open_database
 from midstream.gadgets._text import decode_or_warn
 
@@ -30,6 +33,16 @@ def visible_json(line: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def one_line(text: str, limit: int = 60) -> str:
+    """The start of a text, as a title or a label."""
+    return shorten(" ".join(text[:1_000].split()), limit)
+
+
+def key_of(name: str | Path) -> str:
+    """A short name for a folder or a chat, which is safe in any file's name."""
+    return hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

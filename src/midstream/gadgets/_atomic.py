@@ -81,8 +81,8 @@ class Draft:
             self._name.unlink(missing_ok=True)
 
 
-async def write(path: Path, data: bytes, previous: Snapshot) -> list[Path]:
-    """Put `data` in place of the file, if that is still as it was in `previous`. Gives the folders it made.
+async def write(path: Path, data: bytes, previous: Snapshot) -> None:
+    """Put `data` in place of the file, if that is still as it was in `previous`.
 
     A thread cannot be cancelled, so it only fills the draft. Whatever makes or renames anything happens on
     the event loop, where a cancel comes either before the rename or after the call has succeeded.
@@ -101,15 +101,10 @@ async def write(path: Path, data: bytes, previous: Snapshot) -> list[Path]:
                     raise OSError("something else changed it meanwhile. Read it again")
                 draft.publish()
     except BaseException:
-        remove_empty(new_folders)
+        for folder in new_folders:
+            with suppress(OSError):
+                folder.rmdir()
         raise
-    return new_folders
-
-
-def remove_empty(folders: list[Path]) -> None:
-    for folder in folders:
-        with suppress(OSError):
-            folder.rmdir()
 
 
 @asynccontextmanager

@@ -11,7 +11,6 @@ from midstream.gadgets._ignore import inherited_rules, is_ignored, scan
 
 MAX_ENTRIES = 500
 MAX_WHOLE_LINES = 200_000
-_MOST_NAMED = 10
 
 
 def list_directory(root: Path, top: Path, max_depth: int, *, whole: bool) -> str:
@@ -66,9 +65,9 @@ def list_directory(root: Path, top: Path, max_depth: int, *, whole: bool) -> str
     return "\n".join(lines)
 
 
-def some_of(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
+def some_of(names: list[str], most: int = 10) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def printable(name: str) -> str:

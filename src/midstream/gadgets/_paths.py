@@ -21,11 +21,7 @@ def validate_path_is_within_cwd(path: str | os.PathLike[str]) -> Path:
     Raises:
         PathSandboxException: If it leads outside the working directory.
     """
-    return confine(Path.cwd(), path)
-
-
-def confine(root: Path, path: str | os.PathLike[str]) -> Path:
-    resolved = resolve(root, path)
+    resolved = resolve(root := Path.cwd(), path)
     if not resolved.is_relative_to(root):
         raise outside(root, path)
     return resolved

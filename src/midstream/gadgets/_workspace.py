@@ -247,7 +247,7 @@ class Workspace(CommandGadgets):
                 raise OSError("it changed after its diff was shown, so nothing was written. Read it again")
             if writer == "WriteFile" and not (is_seen or is_reviewed or change.data == change.previous.data):
                 raise OSError(_seen.why_unseen(change))
-            await self._write(change)
+            await _atomic.write(change.path, change.data, change.previous)
         if is_seen or writer == "WriteFile":
             _seen.note_written(host, change.data)
         # Several calls on one file may all have been previewed before the first of them ran.
@@ -260,9 +260,6 @@ class Workspace(CommandGadgets):
             }
         )
         return change.report
-
-    async def _write(self, change: _changes.Change) -> None:
-        await _atomic.write(change.path, change.data, change.previous)
 
     def _named_codec(self, path: Path, data: bytes) -> str | None:
         """The encoding named at the last read, unless the file has since been turned into Unicode."""

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import count
 
-from midstream import Agent, Gadget, Midstream, MidstreamError
+from midstream import Agent, Gadget, MidstreamError
 from midstream._cli.agent.mcp_servers import McpServers
+from midstream._cli.settings import model_of
 from midstream._engine.context.deferred import crowds_window
 from midstream._gadget.sets import GadgetSet
 from midstream._models.prices import known_context_window
@@ -67,6 +68,6 @@ async def _crowd(gadgets: Sequence[Gadget], agent: Agent) -> bool:
     # Looking a window up loads the price library, so it is not done for a few gadgets.
     if window is None and crowds_window(gadgets, _SMALLEST_WINDOW):
         with suppress(MidstreamError):  # the run will say what is wrong with the model
-            model = (agent.client or Midstream).model(str(agent.model)).info
+            model = model_of(agent)
             window = model.context_window or await asyncio.to_thread(known_context_window, model)
     return crowds_window(gadgets, window)

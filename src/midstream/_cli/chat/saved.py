@@ -1,6 +1,5 @@
 """This folder's chats. All folders share one SQLite store, in which each is an owner."""
 
-import hashlib
 import os
 from collections.abc import AsyncGenerator, AsyncIterator
 from datetime import datetime
@@ -12,9 +11,7 @@ from midstream._cli.chat.chat_files import ChatFile, chat_files
 from midstream._cli.chat.mentions import Part
 from midstream._cli.folders import data_folder, private_folder
 from midstream._cli.process.lifecycle import warn
-from midstream._core.excerpts import shorten
-
-_TITLE_CHARACTERS = 60
+from midstream._cli.text import key_of, one_line
 
 
 class Listed(NamedTuple):
@@ -34,7 +31,7 @@ class Chats:
     """This folder's, unless they are those `of` an agent in a user's file, which the page serves."""
 
     def __init__(self, of: str | None = None) -> None:
-        self.owner = hashlib.sha256(os.fsencode(of or Path.cwd())).hexdigest()[:16]
+        self.owner = key_of(of or Path.cwd())
         self._file = data_folder() / "chats.db"
         self.store = Store(self._file)
 
@@ -80,7 +77,7 @@ class Chats:
                 file = files.pop(0)
                 if not self._file.exists() or await self.conversation(file.id).status() == "new":
                     start, model = file.glimpse()
-                    yield Listed(file.id, file.updated, _title(start), model, False, file)
+                    yield Listed(file.id, file.updated, one_line(start), model, False, file)
 
         page = await self.store.conversations(self.owner) if self._file.exists() else []
         while page:
@@ -89,7 +86,7 @@ class Chats:
                 async for older in from_files(chat.updated):
                     yield older
                 notes = await chat._notes()
-                title = notes.get("title") or _title(chat.title or "")
+                title = notes.get("title") or one_line(chat.title or "")
                 yield Listed(chat.id, chat.updated, title, notes.get("model"), bool(notes.get("completion")))
             page = await self.store.conversations(self.owner, before=page[-1])
         async for older in from_files(None):
@@ -154,7 +151,7 @@ class SavedChat:
         is_new = await self._conversation.status() == "new"
         changes = {
             "model": str(agent.model),
-            "title": _title(typed) if is_new else notes.get("title"),
+            "title": one_line(typed) if is_new else notes.get("title"),
             "completion": (is_completion and (is_new or notes.get("completion"))) or None,
             "unsent": None,
         }
@@ -174,7 +171,3 @@ class NoteTaker(Hook):
         if changes := self._changes:
             self._changes = {}
             await self._conversation._set_notes(**changes)
-
-
-def _title(text: str) -> str:
-    return shorten(" ".join(text[:1_000].split()), _TITLE_CHARACTERS)

@@ -23,7 +23,7 @@ from midstream._cli.display.screen import Screen
 from midstream._cli.process.lifecycle import Code, on_signals, warn
 from midstream._cli.settings import Settings
 from midstream._cli.setup import McpFile
-from midstream._cli.text import visible
+from midstream._cli.text import one_line, visible
 
 T = TypeVar("T")
 
@@ -73,7 +73,7 @@ class Session:
 
     def background_line(self) -> str:
         running = self.coding.background.running if self.coding else []
-        commands = ", ".join(" ".join(shlex.join(command.argv).split())[:60] for command in running)
+        commands = ", ".join(one_line(shlex.join(command.argv)) for command in running)
         return f"● In the background: {commands}" if running else ""
 
     async def turn(self, prompt: list[Part], typed: str) -> Code:

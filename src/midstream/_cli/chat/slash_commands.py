@@ -4,11 +4,11 @@ import os
 import shlex
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import replace
 from pathlib import Path
 
-from midstream import Agent, Hook, Image, Request, UsageError
+from midstream import Agent, Image, UsageError
 from midstream._cli.chat.mcp_prompts import McpPrompts
 from midstream._cli.chat.mentions import Part, as_path
 from midstream._cli.chat.saved import SavedChat
@@ -18,8 +18,8 @@ from midstream._cli.display.calls import diff_lines
 from midstream._cli.display.recap import recent_turns
 from midstream._cli.display.run_view import totals
 from midstream._cli.display.tables import columns, gadget_rows
-from midstream._cli.settings import load_image, parse_reasoning
-from midstream._cli.text import counted, nearest
+from midstream._cli.settings import load_image, model_of, parse_reasoning
+from midstream._cli.text import counted, nearest, one_line
 from midstream.gadgets import Workspace
 
 _KEYS = {
@@ -99,7 +99,7 @@ class SlashCommands:
 
     async def introduce(self) -> None:
         coding = self._coding
-        self._say(f"{await _model_name(self._session.agent)} in {Path.cwd()}")
+        self._say(f"{_model_name(self._session.agent)} in {Path.cwd()}")
         if coding.workspace.sandbox:
             self._say(
                 f"Commands are confined, {'with' if coding.settings.network else 'without'} the network."
@@ -185,7 +185,7 @@ class SlashCommands:
         assert saved
         await session.use(self._named_model or saved.model or str(session.agent.model))
         await self._begin(saved)
-        self._say(f"The model is {await _model_name(session.agent)}.")
+        self._say(f"The model is {_model_name(session.agent)}.")
         await self._recap()
 
     async def _new(self, _: str) -> None:
@@ -206,7 +206,7 @@ class SlashCommands:
 
     async def _model(self, name: str) -> None:
         agent = await self._coding.on(name) if name else self._session.agent
-        self._say(f"The model is {await _model_name(agent)}.")
+        self._say(f"The model is {_model_name(agent)}.")
         self._session.agent = agent
 
     async def _reasoning(self, effort: str) -> None:
@@ -261,15 +261,14 @@ class SlashCommands:
         self._screen.print(columns([*rows, *_KEYS.items()]))
         if own := [*own, *self._prompts.help()]:
             self._screen.print()
-            self._screen.print(columns((usage[:40], " ".join(text.split())[:100]) for usage, text in own))
+            self._screen.print(columns((one_line(usage, 40), one_line(text, 80)) for usage, text in own))
 
     async def _exit(self, _: str) -> None:
         raise EOFError
 
     async def _shell(self, command: str) -> None:
         """It is the user's own, so neither the rules nor the sandbox apply. The model reads its output."""
-        argv = ["cmd", "/c"] if os.name == "nt" else [os.environ.get("SHELL") or "sh", "-c"]
-        parameters = {"argv": [*argv, command], "timeout": _SHELL_SECONDS}
+        parameters = {"argv": [os.environ.get("SHELL") or "sh", "-c", command], "timeout": _SHELL_SECONDS}
         result = await self._session.wait(
             "running",
             Workspace(Path.cwd(), pass_env=self._coding.settings.pass_env).RunCommand.invoke(parameters),
@@ -278,19 +277,6 @@ class SlashCommands:
         self._session.enclosed.append(f"I ran `{command}`:\n{result.text}\n\n")
 
 
-class _Probed(Exception):
-    pass
-
-
-async def _model_name(agent: Agent) -> str:
-    """Begin a run and stop it before its request, so that a wrong name or a missing key shows at once."""
-    names = []
-
-    class Probe(Hook):
-        def before_request(self, request: Request) -> None:
-            names.append(f"{request.model.provider}:{request.model.name}")
-            raise _Probed
-
-    with suppress(_Probed):
-        await agent.with_options(hooks=[Probe()]).run("Never sent.")
-    return names[0]
+def _model_name(agent: Agent) -> str:
+    model = model_of(agent)
+    return f"{model.provider}:{model.name}"

@@ -2,7 +2,6 @@
 
 import stat
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -19,10 +18,10 @@ from midstream._cli.checkpoints.scan import MAX_FILE_BYTES
 from midstream._cli.checkpoints.turns import Turn
 from midstream._cli.text import counted
 from midstream._core.open_databases import is_open_database
+from midstream.gadgets._listing import some_of
 
 Direction = Literal["undo", "redo"]
 
-_NAMES_SHOWN = 12
 _FOLDER = Entry(stat.S_IFDIR | 0o755)
 
 
@@ -84,20 +83,20 @@ class Plan:
 
     def describe(self) -> list[str]:
         turn, verb = self.turn, "Taking back" if self.direction == "undo" else "Putting back"
-        lines = [f"{verb} {self._name}: {_listed(self.files)}."] if self.steps else []
+        lines = [f"{verb} {self._name}: {some_of(self.files)}."] if self.steps else []
         if turn.failure:
             lines.append(f"Some of its changes were not recorded, and stay: {turn.failure}.")
         if missed := turn.missed - turn.changes.keys():
-            lines.append(f"It also changed what is not covered, and that stays: {_listed(missed)}.")
+            lines.append(f"It also changed what is not covered, and that stays: {some_of(sorted(missed))}.")
         if turn.ran_commands:
-            examples = f" ({_listed(rest)})" if (rest := turn.uncovered - turn.missed) else ""
+            examples = f" ({some_of(sorted(rest))})" if (rest := turn.uncovered - turn.missed) else ""
             lines.append(
                 "Not covered: what commands did outside this folder, to .git, to ignored files, "
                 f"or to files over {MAX_FILE_BYTES // 10**6} MB{examples}."
             )
         if self.conflicts:
             lines.append(
-                f"Conflict: something else has also changed {_listed(self.conflicts)}. Going on overwrites "
+                f"Conflict: something else has also changed {some_of(self.conflicts)}. Going on overwrites "
                 f"that, and {self._opposite} brings it back."
             )
         return lines
@@ -116,7 +115,7 @@ class Plan:
     def note(self) -> str:
         """For the model, which would otherwise believe that its changes are still there."""
         verb = "took back" if self.direction == "undo" else "put back"
-        names = _listed(self.files, most=100)
+        names = some_of(self.files, most=100)
         return f"I {verb} your changes to {names}, from {self._name}.\n\n" if self.steps else ""
 
     @property
@@ -126,9 +125,3 @@ class Plan:
     @property
     def _opposite(self) -> str:
         return "redo" if self.direction == "undo" else "undo"
-
-
-def _listed(paths: Iterable[str], most: int = _NAMES_SHOWN) -> str:
-    names = sorted(paths)
-    more = f" and {counted(len(names) - most, 'other')}" if len(names) > most else ""
-    return ", ".join(names[:most]) + more

@@ -12,11 +12,11 @@ from midstream import GadgetCall, Hook, Request, Run
 from midstream._cli.checkpoints.entries import with_parents
 from midstream._cli.checkpoints.store import Store
 from midstream._cli.checkpoints.turns import Turn
+from midstream._cli.text import one_line
 from midstream.gadgets import Workspace
 
 # A script's own calls come through the hook one by one.
 _HARMLESS = {"AskUser", "FindGadgets", "ReadResult", "RunScript"}
-_LABEL_CHARACTERS = 60
 
 
 class Recording(Hook):
@@ -31,8 +31,7 @@ class Recording(Hook):
         fail: Callable[[str], None],
     ) -> None:
         self._store, self._chat, self._queue, self._fail = store, chat, queue, fail
-        label = " ".join(message[:1_000].split())
-        self._label = label if len(label) <= _LABEL_CHARACTERS else f"{label[:_LABEL_CHARACTERS]}…"
+        self._label = one_line(message)
         self._harmless, self._writers = set(_HARMLESS), set[str]()
         self._running: list[str | None] = []  # each call's file, or None if it can change anything
         self._written: set[str] = set()

@@ -1,6 +1,5 @@
 """One project's checkpoints on disk. All of it blocks, and needs the lock that `opened` takes."""
 
-import hashlib
 import os
 import shutil
 import subprocess
@@ -17,6 +16,7 @@ from midstream._cli.checkpoints.ignoring import CACHES
 from midstream._cli.checkpoints.restore import roll_back
 from midstream._cli.checkpoints.scan import Scanner, Snapshot, compare
 from midstream._cli.checkpoints.turns import Turn, turns_of
+from midstream._cli.text import key_of
 from midstream._core.open_databases import is_open_database
 
 KEPT_DAYS = 30
@@ -27,7 +27,7 @@ _LOCK_SECONDS = 120
 
 class Store:
     def __init__(self, root: Path, home: Path) -> None:
-        self.folder = home / hashlib.sha256(os.fsencode(root)).hexdigest()[:16]
+        self.folder = home / key_of(root)
         self.records = self.folder / "turns"
         self.git = Git(self.folder / "git", root)
         self.scanner = Scanner(self.git, [home, home.parent])

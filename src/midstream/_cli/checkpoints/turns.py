@@ -1,6 +1,5 @@
 """The record of each turn: one JSON file, rewritten whole."""
 
-import hashlib
 import json
 import os
 import time
@@ -11,6 +10,7 @@ from pathlib import Path
 from midstream._cli.checkpoints.entries import Change, Entry
 from midstream._cli.checkpoints.git import replace_file
 from midstream._cli.checkpoints.scan import Snapshot
+from midstream._cli.text import key_of
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Turn:
 
     @classmethod
     def new(cls, folder: Path, chat: str, label: str) -> "Turn":
-        return cls(folder / f"{_key(chat)}-{os.urandom(6).hex()}.json", label)
+        return cls(folder / f"{key_of(chat)}-{os.urandom(6).hex()}.json", label)
 
     @classmethod
     def load(cls, file: Path) -> "Turn":
@@ -81,12 +81,8 @@ class Turn:
 
 def turns_of(folder: Path, chat: str) -> list[Turn]:
     """The earliest first."""
-    return sorted(map(Turn.load, folder.glob(f"{_key(chat)}-*.json")), key=lambda turn: turn.order)
+    return sorted(map(Turn.load, folder.glob(f"{key_of(chat)}-*.json")), key=lambda turn: turn.order)
 
 
 def as_json(value: object) -> str:
     return json.dumps(value, default=lambda part: sorted(part) if isinstance(part, set) else vars(part))
-
-
-def _key(chat: str) -> str:
-    return hashlib.sha256(os.fsencode(chat)).hexdigest()[:16]

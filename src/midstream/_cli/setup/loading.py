@@ -10,15 +10,15 @@ from platformdirs import user_config_path
 from midstream import Gadget
 from midstream._cli.setup.notes import Notes
 from midstream._cli.setup.project import Project, home
-from midstream._cli.setup.slash_commands import SlashCommand, command_name, read_commands, shortened
+from midstream._cli.setup.slash_commands import SlashCommand, command_name, read_commands
 from midstream._cli.text import counted
+from midstream.gadgets._listing import some_of
 from midstream.gadgets._skills import skill_gadgets, skill_text
 from midstream.gadgets._skills_folders import find_skills
 
 # In the project and in the home folder. Of two with one name, the earlier wins.
 _SKILL_FOLDERS = (".agents/skills", ".claude/skills", ".codex/skills", ".github/skills")
 _COMMAND_FOLDERS = (".agents/commands", ".claude/commands", ".codex/prompts", ".cursor/commands")
-_NAMES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Setup:
         names = sorted({id(command): name for name, command in sorted(commands.items())}.values())
         for skill in skills.values():
             if skill.is_for_user:
-                command = SlashCommand(shortened(skill.description), skill.hint, skill_text(skill), project)
+                command = SlashCommand(skill.description, skill.hint, skill_text(skill), project)
                 commands.setdefault(command_name(skill.name), command)
         gadgets = skill_gadgets(skills.values(), withholds)
         notes = Notes(project, problems)
@@ -60,8 +60,7 @@ class Setup:
         lines = [f"Following {', '.join(dict.fromkeys(self.notes.names))}."] if self.notes.names else []
         for noun, names in (("skill", self._skill_names), ("command", self._command_names)):
             if names:
-                more = ", …" if names[_NAMES_SHOWN:] else "."
-                lines.append(f"{counted(len(names), noun)}: {', '.join(names[:_NAMES_SHOWN])}{more}")
+                lines.append(f"{counted(len(names), noun)}: {some_of(names)}.")
         return lines
 
 

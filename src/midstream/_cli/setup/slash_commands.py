@@ -15,7 +15,6 @@ _PLACEHOLDER = re.compile(r"\$ARGUMENTS\[(\d{1,2})\]|\$ARGUMENTS\b|\$\{ARGUMENTS
 # Unlike a shell's words, these keep an apostrophe or a backslash.
 _WORD = re.compile(r""""([^"]*)"(?!\S)|'([^']*)'(?!\S)|(\S+)""")
 _SHELL = re.compile(r"(?<!\S)!(`[^`\n]+`)")
-_DESCRIPTION_CHARACTERS = 80
 
 
 @dataclass(frozen=True)
@@ -76,14 +75,7 @@ def read_commands(
                 problems.append(f"The command {project.name_of(file)} is left out: {cause}.")
                 continue
             description = text_of(fields.get("description")) or body.partition("\n")[0].lstrip("# ")
-            command = SlashCommand(
-                shortened(description), text_of(fields.get("argument-hint")), body, project
-            )
+            command = SlashCommand(description, text_of(fields.get("argument-hint")), body, project)
             commands[command_name(":".join(file.relative_to(folder).with_suffix("").parts))] = command
             commands.setdefault(command_name(file.stem), command)
     return commands
-
-
-def shortened(description: str) -> str:
-    is_long = len(description) > _DESCRIPTION_CHARACTERS
-    return f"{description[: _DESCRIPTION_CHARACTERS - 1]}…" if is_long else description

@@ -8,13 +8,13 @@ from contextlib import AsyncExitStack, aclosing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from midstream import Agent, Midstream, UsageError
+from midstream import UsageError
 from midstream._cli.chat.saved import Chats
 from midstream._cli.chat.undo import checkpoints_here
 from midstream._cli.folders import private_folder
 from midstream._cli.process.lifecycle import Code, warn
 from midstream._cli.process.logs import Log
-from midstream._cli.settings import load_schema
+from midstream._cli.settings import load_schema, model_of
 from midstream._cli.web.agents import coding_agent, own_agent
 from midstream._cli.web.app import OwnersApp
 from midstream._cli.web.server import HOST, listen, serving
@@ -40,7 +40,7 @@ async def serve(flags: Mapping[str, Any], typed: Mapping[str, str]) -> Code:
             if unused := next((flag for name, flag in typed.items() if name not in _FOR_ANY_AGENT), None):
                 raise UsageError(f"{unused} is for the coding agent. Set up your own agent in its file.")
             served = own_agent(flags["source"], flags["model"] if "model" in typed else None)
-        model = _model_name(served.agent)
+        model = model_of(served.agent).name
 
         tokens = private_folder("web")
         chats = await stack.enter_async_context(aclosing(Chats(served.name)))
@@ -71,13 +71,6 @@ async def serve(flags: Mapping[str, Any], typed: Mapping[str, str]) -> Code:
         warn("Open that link. Whoever has it can use the agent as you. Ctrl-C stops the server.")
         await asyncio.shield(server)
     return Code.DONE
-
-
-def _model_name(agent: Agent) -> str:
-    """Raises for a missing key or an unknown name, which is better said before the page opens."""
-    if agent.model is None or isinstance(agent.model, str):
-        return (agent.client or Midstream).model(agent.model).info.name
-    return agent.model.info.name
 
 
 @contextmanager
