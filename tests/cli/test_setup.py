@@ -131,7 +131,7 @@ def test_mcp_servers_have_their_variables_filled_in_and_a_bad_one_costs_no_other
     monkeypatch.setenv("TOKEN", "made-up-${HOME}")
     servers = {
         "local": {"command": "run", "args": ["${UNSET_HERE:-a b}", 1], "env": {"KEY": "${TOKEN}"}, "note": 1},
-        "web": {"type": "http", "url": "http://localhost/mcp", "headers": {"Key": "${env:TOKEN}"}},
+        "web": {"type": "http", "url": "http://localhost/mcp", "headers": {"Key": "${NO:-${env:TOKEN}}"}},
         "off": {"command": "run", "disabled": True},
         "unset": {"command": "${UNSET_HERE}"},
         "old": {"type": "sse", "url": "http://localhost/sse"},

@@ -207,7 +207,15 @@ async def test_a_denied_file_stays_out_whatever_is_approved(root, converse, rule
 
 
 @pytest.mark.parametrize(
-    "option", [{"deny": ".env"}, {"deny": [""]}, {"allow_read": ["!a"]}, {"pass_env": ["A=1"]}, {"deny": [1]}]
+    "option",
+    [
+        {"deny": ".env"},
+        {"deny": [""]},
+        {"allow_read": ["!a"]},
+        {"pass_env": ["A=1"]},
+        {"deny": [1]},
+        {"deny": ["*.{pem,key"]},
+    ],
 )
 def test_a_bad_rule_is_refused(root, option):
     with pytest.raises(UsageError):

@@ -83,7 +83,8 @@ def _pattern_regex(root: Path, pattern: str) -> str:
         depth = "" if "/" in pattern.rstrip("/") else "(?:.*/)?"
         # The glob is also taken literally, for names such as app/[id]/page.tsx.
         regex += f"/{depth}(?:{braced_glob_regex(rest)}|{re.escape(rest)})"
-    if not linear(regex):
+    is_unclosed = any(rest.rfind(opening) > rest.rfind(closing) for opening, closing in ("[]", "{}"))
+    if not linear(regex) or (is_unclosed and not os.path.lexists(spelled(root, pattern))):
         raise UsageError(f"{pattern!r} is not a valid glob. Write one like *.pem or config/**/*.yaml.")
     return regex
 

@@ -137,6 +137,12 @@ class Scanner:
                     old.unlink(missing_ok=True)
         return new
 
+    def moved_in(self, before: Snapshot, now: Snapshot, paths: Iterable[str]) -> set[str]:
+        """Those of these paths that have the size and time of something uncovered that is gone."""
+        gone = {before.uncovered[path] for path in before.uncovered.keys() - now.uncovered.keys()}
+        statuses = {path: status_of(self._root, path) for path in paths} if gone else {}
+        return {path for path, status in statuses.items() if status and self._stamp(path, status) in gone}
+
     def _ctime(self, path: str) -> int | None:
         with suppress(OSError):
             return os.lstat(f"{self._root}/{path}").st_ctime_ns

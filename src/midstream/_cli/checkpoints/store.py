@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from midstream._cli.checkpoints.entries import Change, read_entries, status_of
+from midstream._cli.checkpoints.entries import Change, read_entries, status_of, with_parents
 from midstream._cli.checkpoints.git import Git
 from midstream._cli.checkpoints.ignoring import CACHES
 from midstream._cli.checkpoints.restore import roll_back
@@ -80,6 +80,10 @@ class Store:
         turn.uncovered |= _without_caches(before.uncovered) - {".git"}
         turn.missed |= _without_caches(path for path, _ in before.uncovered.items() ^ now.uncovered.items())
         changes = compare(self.git, before, now)
+        # What was moved here from an uncovered place cannot be put back there, so this is its only copy.
+        if moved := self.scanner.moved_in(before, now, changes):
+            turn.missed |= moved
+            changes = {path: each for path, each in changes.items() if moved.isdisjoint(with_parents([path]))}
         for other in self._overlapping(turn) if changes else ():
             for path in list(changes):
                 if not other.ran_commands and other.changes.get(path) == changes[path]:

@@ -13,7 +13,7 @@ from midstream import UsageError
 from midstream._cli.setup.project import project_folders
 from midstream.gadgets._skills_header import read_markdown
 
-_VARIABLE = re.compile(r"\$\{(?:env:)?([^{}:]+)(?::-([^{}]*))?\}")
+_VARIABLE = re.compile(r"\$\{(?:env:)?([^{}:]+)(?::-((?:[^{}]|\{[^{}]*\})*))?\}")
 _FOLDER_VARIABLES = ("workspaceFolder", "CLAUDE_PROJECT_DIR")
 _HTTP_TYPES = ("http", "streamable-http", "streamable_http", "streamablehttp")
 
@@ -125,7 +125,7 @@ class McpFile:
         value = str(self.path.parent) if name in _FOLDER_VARIABLES else os.environ.get(name)
         if value is None and default is None:
             raise ValueError(f"the variable {name} is not set. Set it, or write ${{{name}:-default}}")
-        return value or default or ""
+        return value or _VARIABLE.sub(self._value, default or "")
 
 
 def _is_enabled(name: str, table: object) -> bool:
