@@ -364,6 +364,7 @@ def example_process(folder, env):
         process.wait()
 
 
+@pytest.mark.real
 async def test_the_example_resumes_after_its_process_is_killed(tmp_path):
     with Server([Call("refund", {"order": 7}), "Refunded."]) as server:
         env = {**os.environ, **server.env, "MIDSTREAM_MODEL": "haiku", "SHOP_TOKEN": "token"}

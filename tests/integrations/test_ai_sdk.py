@@ -86,6 +86,19 @@ async def test_an_approval_is_of_the_stored_call_and_counts_once(shop):
     assert await fetch(url, "POST", {"id": "chat", "messages": [asked, reply]}) == 400
 
 
+async def test_a_message_for_a_pause_is_shown_once(shop):
+    url = await shop.serve([call("pay", {"amount": 5}), "Done."])
+    await send(url, user("u", "Pay."))
+    assert await fetch(url, "POST", {"id": "chat", "steer": True, "message": user("s", "Soon.")}) == 202
+    asked, reply = (await fetch(url, id="chat"))["messages"]
+    assert values(reply["parts"], "steering-message", "id") == ["s"]
+    reply["parts"][-1]["state"] = "approval-responded"
+    reply["parts"][-1]["approval"]["approved"] = True
+    chunks = await send(url, asked, reply)
+    assert (values(chunks, "steering-message", "id"), text_of(chunks)) == ([], "Done.")
+    assert shop.model.requests[1].messages[-1].text == "Soon."
+
+
 async def test_an_unknown_chat_starts_from_the_clients_messages_and_none_of_its_calls_runs(shop):
     def tool(id, state, **fields):
         return {"type": "tool-pay", "toolCallId": id, "state": state, "input": {"amount": 1}, **fields}

@@ -101,6 +101,27 @@ async def test_the_reply_and_its_running_call_finish_and_the_rest_waits_for_the_
     assert (desk.done[2:], events[-1]["outcome"]) == (["mailed"], {"type": "success"})
 
 
+@pytest.mark.parametrize(("ending", "outcome"), [("Two.", "success"), (call("guarded"), "interrupt")])
+async def test_a_message_that_is_sent_again_gets_the_ending_that_its_client_missed(desk, ending, outcome):
+    url = await desk.serve([call("refund"), ending], detached=True)
+    await desk.leave(url, "TOOL_CALL_END")
+    desk.answered.set()
+    await desk.let_go.wait()
+    events = await post(await desk.serve())
+    assert (events[-1]["outcome"]["type"], len(desk.model.requests)) == (outcome, 2)
+    assert values(events, "TOOL_CALL_RESULT", "content") == ["Refunded."]
+
+
+@pytest.mark.parametrize("way_back", ["read", "follow"])
+async def test_once_its_client_has_seen_the_reply_the_same_message_asks_for_another(desk, way_back):
+    url = await desk.serve([call("refund"), "First.", "Second."], detached=True)
+    await desk.leave(url, "TOOL_CALL_END")
+    desk.answered.set()
+    await desk.let_go.wait()
+    await (fetch(url, id="thread") if way_back == "read" else follow(url))
+    assert text_of(await post(url)) == "Second."
+
+
 async def test_a_reload_during_an_approved_call_follows_it_to_the_end(desk):
     url = await desk.serve([call("guarded"), "Done."])
     resume = [resolved(*interrupts(await post(url)), approved=True)]

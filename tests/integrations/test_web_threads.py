@@ -38,6 +38,8 @@ from midstream import (
     gadget,
 )
 from midstream._gadget.sets import GadgetSet
+from midstream.integrations._web.reader import KeptLog, Reader
+from midstream.integrations._web.view import View
 from midstream.integrations.ag_ui import AgentApp, Caller
 from midstream.testing import ScriptedModel
 
@@ -92,14 +94,76 @@ async def test_an_edited_or_regenerated_turn_branches_and_the_model_is_told_of_i
     first = held(await post(url), HELLO)
     old = held(await post(url, *first, message("u2", "Send it.")), *first, message("u2", "Send it."))
     await post(url, *old, message("u3", "Thanks."))
-    events = await post(url, *first, again)
+    events = await post(url, *first, again, forwardedProps={"edit": again["id"] == "edited"})
     hello, hi, note, prompt = shop.read
     assert ([hello, hi, prompt], shop.paid) == (["Hello.", "Hi.", again["content"]], [7])
     assert 'send {"amount":7} ok: paid' in note
     assert (await fetch(url, id="thread"))["messages"] == held(events, *first, again)
 
-    await post(url, *old, message("u3", "Thanks."), message("u4", "From another tab."))
+    await post(
+        url, *old, message("u3", "Thanks."), message("u4", "From another tab."), forwardedProps={"edit": True}
+    )
     assert shop.read[3:5] == [again["content"], "Noted."]
+
+
+async def test_a_tab_that_is_out_of_date_takes_no_turn_back_and_is_put_right(shop):
+    url = await shop.serve(["Hi.", "Noted.", "Both."])
+    stale = held(await post(url), HELLO)
+    await post(url, *stale, message("u2", "From one tab."))
+    stale.append(message("u3", "From the other."))
+    events = await post(url, *stale)
+    assert shop.read == ["Hello.", "Hi.", "From one tab.", "Noted.", "From the other."]
+    assert texts(held(events, *stale)) == [*shop.read, "Both."]
+
+
+async def test_a_turn_of_a_long_chat_folds_no_more_than_one_of_a_short_chat(shop, monkeypatch):
+    url, folded, counts = await shop.serve(lambda _: "Yes."), [], []
+    apply = View.apply
+    monkeypatch.setattr(View, "apply", lambda view, record: folded.append(record) or apply(view, record))
+    for n in range(8):
+        await post(url, message(f"u{n}"))
+        await fetch(url, id="thread")
+        counts.append(len(folded))
+        folded.clear()
+    assert counts[7] == counts[3] > 0
+
+
+async def test_a_worker_that_has_read_a_chat_before_shows_what_a_new_one_does(shop):
+    def reply(request):
+        return call("pay") if request.messages[-1].text == "Pay." else f"Reply {len(request.messages)}."
+
+    urls = [await shop.serve(reply) for _ in range(2)]
+
+    async def say(url, id, text="More.", **fields):
+        events = await post(url, message(id, text), **fields)
+        reads = [await fetch(each, id="thread") for each in urls]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Reader, "take", lambda _, chat: KeptLog(chat))
+            patch.setattr(Reader, "keep", lambda *_: None)
+            assert reads == [await fetch(url, id="thread")] * 2
+        return events, texts(reads[0]["messages"])
+
+    one, other = urls
+    for url, id in ((one, "a"), (other, "b")):
+        await say(url, id)
+    events, _ = await say(one, "c", "Pay.")
+    assert await steer(other, message("s", "Quickly.")) == 202
+    await say(other, "c", "Pay.", resume=[resolved(*interrupts(events), approved=True)])
+    for url, id in ((one, "d"), (one, "e"), (other, "s"), (one, "f")):
+        await say(url, id)
+    assert (await say(other, "b", "Edited."))[1][:3] == ["More.", "Reply 1.", "Edited."]
+    assert await fetch(other, "DELETE", id="thread") == 204
+    assert (await say(other, "z", "Afresh."))[1] == ["Afresh.", "Reply 1."]
+
+
+async def test_a_steering_message_that_several_workers_get_at_once_counts_once(shop):
+    url = await shop.serve([call("pay"), "Done."])
+    resume = [resolved(*interrupts(await post(url)), approved=True)]
+    other = await shop.serve(["Done."])
+    sent = [steer(each, message("u2", "A receipt too.")) for each in (url, other, url, other)]
+    assert await asyncio.gather(*sent) == [202] * 4
+    await post(other, resume=resume)
+    assert shop.read[2:] == [["paid"], "A receipt too."]
 
 
 async def test_a_client_that_gives_all_its_messages_one_id_keeps_its_thread(shop):
@@ -273,6 +337,7 @@ async def test_a_message_for_a_pause_is_kept_and_shown_until_it_is_answered(shop
     assert await steer(url, message("u2", "A receipt too.")) == 202
     messages = (await fetch(url, id="thread"))["messages"]
     assert texts(messages) == ["Hello.", "A receipt too."]
+    assert held(await follow(url)) == messages
     events = await post(url, *messages, resume=resume)
     assert (shop.read[2:], len(held(events, *messages))) == ([["paid"], "A receipt too."], 5)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import replace
 
 from midstream import Document, GadgetResult, Image
@@ -22,6 +23,11 @@ class Allowance:
         self._shows_errors = shows_errors
         self.attachments: dict[str, Attachment] = {}
         self._left = _CHARACTERS
+
+    def copy(self) -> Allowance:
+        other = copy(self)
+        other.attachments = {**self.attachments}
+        return other
 
     def attach(self, id: str, media: Image | Document) -> Attachment:
         size = len(media.url)

@@ -81,6 +81,7 @@ class Ask:
     cancels: bool = False
     follows: bool = False
     regenerates: bool = False
+    edits: bool = False  # the turns that it leaves out are taken back. Otherwise its client is out of date
     wants_timeline: bool = False
     original: Any = None  # as the encoding read it
 

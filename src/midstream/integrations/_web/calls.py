@@ -19,7 +19,7 @@ class Calls:
         self.open: dict[str, Call] = {}  # by invocation id
         self._sheet = sheet
         self._allowance = allowance
-        self._imported_ids = dict(imported_ids)
+        self.imported_ids = dict(imported_ids)
         self._unshown: set[str] = set()  # the invocation ids of a script's calls that are no items
 
     def write(self, name: str, invocation_id: str, delta: str) -> None:
@@ -86,7 +86,7 @@ class Calls:
         wait, id = WAIT_OF_REQUEST[asked.type], asked.invocation_id
         call = self.open.get(id) or self._close(asked.call, asked)
         question = asked.question if asked.type == "human_input_required" else ""
-        request_id = self._imported_ids.pop(f"{wait}:{id}", f"{wait}-{call.id}")
+        request_id = self.imported_ids.pop(f"{wait}:{id}", f"{wait}-{call.id}")
         return Request(request_id, wait, call, asked.call, question)
 
     def _owner_of(self, invocation_id: str) -> Call | None:
@@ -99,7 +99,7 @@ class Calls:
 
     def _begin(self, name: str, invocation_id: str, asked: OpenRequest | None = None) -> Call:
         sheet, parent = self._sheet, self._owner_of(invocation_id)
-        id = self._imported_ids.pop(invocation_id, None)
+        id = self.imported_ids.pop(invocation_id, None)
         if parent:
             parent.children += 1
             call = Call(id or f"{parent.id}/{parent.children}", name, parent.reply_id, parent.turn, parent)

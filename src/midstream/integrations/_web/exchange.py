@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from midstream import Conversation, ConversationBusy, Hook, LimitExceeded, UsageError
+from midstream._store.batches import Followed
 from midstream.integrations._serving import Caller, HideExceptions
 from midstream.integrations._web.ask import Ask
 from midstream.integrations._web.frames import Cut, Frames, LostCut, event
 from midstream.integrations._web.http import Write
-from midstream.integrations._web.log import Failed, Log, claim_of
+from midstream.integrations._web.log import LEFT, Failed, claim_of
 from midstream.integrations._web.moves import Move, next_move
-from midstream.integrations._web.runs import LEFT, Held
+from midstream.integrations._web.runs import Held
 from midstream.integrations._web.timeline import Timeline
 from midstream.integrations._web.tools import with_page_tools
 from midstream.integrations._web.view import View
@@ -45,7 +46,7 @@ class Exchange:
         self._ask = ask
         self._caller = caller
         self._address = address
-        self._log = Log(chat)
+        self._log = server.reader.take(chat)
         self._screen = server.screen(ask, address)
         self._frames: Frames | None = None
         self._held: Held | None = None
@@ -57,6 +58,7 @@ class Exchange:
         try:
             try:
                 await self._show_from(*await asyncio.shield(acting), cut, write)
+                self._server.reader.keep(self._log)
             except _Told as told:
                 self._screen.fail(told.code, told.message)
             except Exception as error:
@@ -88,7 +90,7 @@ class Exchange:
             await log.update()
         for _ in range(_ATTEMPTS):
             try:
-                view = await server.view(log)
+                view = await server.reader.view(log)
                 if (move := next_move(ask, log, view, server.rules)) is None:
                     server.check_replay(ask, view)
                     return server.replay_from(ask, log), True
@@ -117,14 +119,16 @@ class Exchange:
                 for n, m in enumerate(await self._chat.transcript())
                 if m.role == "user" and not m.by_library
             ]
+            if move.back_to >= len(said):  # another request has gone back further
+                return False
             await self._chat._rewind(said[move.back_to])
             await log.update()
         return True
 
     async def _await_quiet(self) -> None:
         log, looks = self._log, 0
-        while log.head and log.status == "running":
-            if claim_of(log.notes.get(LEFT, 0)) == log.head.epoch and not self._server.detached:
+        while log.status == "running":
+            if log.was_left and not self._server.detached:
                 if not log.has_running_calls:
                     return
             elif (looks := looks + 1) > _LOOKS_FOR_LEAVING:
@@ -163,10 +167,11 @@ class Exchange:
 
     async def _show(self, start: int, cut: Cut | None, write: Write, *, is_replay: bool) -> None:
         log = self._log
-        view = await self._server.view(log, start)
+        view = await self._server.reader.view(log, start)
         frames = self._frames = Frames(view, self._screen, cut, is_replay=is_replay)
         if self._held and not is_replay:
             await self._listen(self._held, view, frames, write)
+            await self._catch_up(start, view, frames)
         else:
             for record in log.records[start:]:
                 frames.add(record)
@@ -174,12 +179,15 @@ class Exchange:
             if text := frames.take():
                 await write(text)
             await self._follow(view, frames, write)
-            if view.is_running and not await self._take_up():
-                raise _Told("deleted", "The conversation was deleted.")
+            if view.is_running:
+                await self._take_up()
         frames.before_end()
         if view.turn.stop_reason == "error" and not view.turn.error:
             await log.update()
             view.turn.error = next((r for r in reversed(log.records) if isinstance(r, Failed)), None)
+        if view.pending:  # a message can reach the store just too late for the run
+            await log.update()
+            view.show_waiting(log.waiting)
         if LEFT in log.notes:
             await self._chat._set_notes(**{LEFT: None})
         await self._server.add_details(view, self._caller)
@@ -198,6 +206,21 @@ class Exchange:
             if text := frames.take():
                 await write(text)
 
+    async def _catch_up(self, start: int, view: View, frames: Frames) -> None:
+        """A run's `finish` is only in the store. A follower would read the whole history to find it."""
+        await self._read_on()
+        for one in self._log.records[start:]:
+            if not (isinstance(one, Followed) and claim_of(one.position) == claim_of(view.position)):
+                continue
+            if view.is_running and one.position > view.position:
+                frames.add(one.after(view.position))
+
+    async def _read_on(self) -> None:
+        log, head = self._log, self._log.head
+        await log.update()
+        if not (head and log.head and head.key == log.head.key):
+            raise _Told("deleted", "The conversation was deleted.")
+
     async def _follow(self, view: View, frames: Frames, write: Write) -> None:
         """Until the run ends, or nobody holds it."""
         async with aclosing(self._chat._follow(view.position, live=True, waits=False)) as batches:
@@ -209,13 +232,11 @@ class Exchange:
                 if text := frames.take():
                     await write(text)
 
-    async def _take_up(self) -> bool:
-        """Go on with a run that was let go, since a client is here for it. False if it has been deleted."""
-        log, held, head = self._log, self._held, self._log.head
+    async def _take_up(self) -> None:
+        """Go on with a run that was let go, since a client is here for it."""
+        log, held = self._log, self._held
         error = await asyncio.shield(held.ended) if held else None
-        await log.update()
-        if not (head and log.head and head.key == log.head.key):
-            return False
+        await self._read_on()
         if error and not isinstance(error, ConversationBusy):
             raise _Told(type(error).__name__, self._failure(error))
         if held and held.was_suspended:
@@ -223,7 +244,6 @@ class Exchange:
         self._held = None
         if log.status == "unfinished" and await self._start(Move()) and self._held:
             self._held.stop_listening()  # the view may be behind it
-        return True
 
 
 def _busy() -> _Told:

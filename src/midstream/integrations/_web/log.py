@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from midstream import Conversation, Message
-from midstream._core.events import OpenRequest
+from midstream._core.events import FinishEvent, OpenRequest
 from midstream._engine.state.answers import Answer
 from midstream._engine.state.state import State
 from midstream._engine.state.stops import pending
@@ -16,6 +17,9 @@ from midstream._store import tables
 from midstream._store.batches import EPOCH_BITS, Followed, Replay
 from midstream._store.database import Session
 from midstream._store.journal import messages_in
+
+# The note with the position of a run whose client left before its end.
+LEFT = "web_left"
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 
@@ -58,10 +62,14 @@ class Log:
 
     def __init__(self, chat: Conversation) -> None:
         self.chat = chat
+        self._posted: list[Message] = []
+        self._clear()
+
+    def _clear(self) -> None:
         self.head: tables.Head | None = None
         self.records: list[Record] = []
-        self.batches = 0
-        self._posted: list[Message] = []
+        self.batches = self.size = 0
+        self._last_batch = b""
         self._replay = Replay(keeps_transcript=True)
 
     @property
@@ -77,6 +85,11 @@ class Log:
     def waiting(self) -> list[Message]:
         """The messages that were sent to the run, and that its model has yet to read."""
         return [*self._replay.state.queued, *self._posted]
+
+    @property
+    def was_left(self) -> bool:
+        """Whether the latest run's client has gone, and none has seen the run end."""
+        return bool(self.head and claim_of(self.notes.get(LEFT, 0)) == self.head.epoch)
 
     @property
     def has_running_calls(self) -> bool:
@@ -95,9 +108,11 @@ class Log:
 
     def run_of(self, position: int) -> int:
         """The index of the first record of the run that was opened by the same claim as this position."""
-        marks = ((index, one) for index, one in enumerate(self.records) if isinstance(one, Opened))
-        own = [index for index, mark in marks if claim_of(mark.position) == claim_of(position)]
-        return own[-1] + 1 if own else self.latest_run
+        for index in reversed(range(len(self.records))):
+            record = self.records[index]
+            if isinstance(record, Opened) and claim_of(record.position) == claim_of(position):
+                return index + 1
+        return self.latest_run
 
     def was_answered(self, invocation_id: str, value: object) -> bool:
         given = self._replay.state.answered.get(invocation_id)
@@ -107,12 +122,13 @@ class Log:
         """Read what is new. A run that has claimed the conversation is waited for until it has begun."""
         while True:
             head, batches, posts = await self.chat._site.database.read(self._read)
-            if self.head and not (head and head.key == self.head.key):  # it was deleted
-                self.records, self.batches, self._replay = [], 0, Replay(keeps_transcript=True)
-                self.head = None
+            if batches is None:
+                self._clear()
                 continue
             if batches:
                 self.records += await asyncio.to_thread(list, self._fold(batches))
+                self._last_batch = batches[-1]
+                self.size += sum(map(len, batches))
             self.head, self.batches, self._posted = head, self.batches + len(batches), messages_in(posts)
             if self.status != "running" or self._replay.state.is_running:
                 return
@@ -127,12 +143,16 @@ class Log:
                 return index + 1
         return 0
 
-    def _read(self, session: Session) -> tuple[tables.Head | None, list[bytes], list[tables.Post]]:
-        head = tables.head(session, self.chat._name)
-        if not head or (self.head and head.key != self.head.key):
-            return head, [], []
-        batches = tables.batches(session, head.key, self.batches + 1, head.batches)
-        return head, batches or [], tables.posts(session, head.key) if head.posts else []
+    def _read(self, session: Session) -> tuple[tables.Head | None, list[bytes] | None, list[tables.Post]]:
+        """No batches if what was read before is gone: it was deleted, or the database was set back."""
+        if not (head := tables.head(session, self.chat._name)):
+            return None, None if self.head else [], []
+        if head.batches < self.batches:
+            return head, None, []
+        batches = tables.batches(session, head.key, self.batches or 1, head.batches) or []
+        if self.batches and not (batches and batches.pop(0) == self._last_batch):
+            return head, None, []
+        return head, batches, tables.posts(session, head.key) if head.posts else []
 
     def _fold(self, batches: list[bytes]) -> Iterator[Record]:
         replay = self._replay
@@ -143,7 +163,7 @@ class Log:
                 if one:
                     if one.event.type == "finish" and state.error:
                         yield Failed(state.error["type"], state.error["message"])
-                    yield one
+                    yield _lightened(one)
                     continue
                 if replay.state is not state:
                     state = replay.state
@@ -156,6 +176,14 @@ class Log:
                 elif state.is_running and not was_running:
                     yield Opened(replay.position, replay.time, None, ())
                 prompt, was_running = state.prompt, state.is_running
+
+
+def _lightened(one: Followed) -> Followed:
+    """Each run's result has the whole history, of which a view needs only what waits."""
+    if one.event.type != "finish":
+        return one
+    result = one.event.result
+    return one._replace(event=FinishEvent(replace(result, history=replace(result.history, messages=()))))
 
 
 def _has_running_calls(state: State) -> bool:

@@ -29,8 +29,8 @@ class Rules(NamedTuple):
 
     # Every request on a paused thread must answer all its interrupts. Otherwise a new message denies them.
     interrupts_block: bool
-    # A client edits a message by leaving it out. Otherwise one that lacks a turn is only out of date.
-    omission_edits: bool
+    # A client that reads a conversation has seen how its run ended. Otherwise it asks for the stream too.
+    reading_rejoins: bool
     # The requests that a client answers with a call's result.
     page_gives: Collection[Wait]
 
@@ -42,7 +42,9 @@ def next_move(ask: Ask, log: Log, view: View, rules: Rules) -> Move | None:
     given = ask.answers()
     if log.status == "new":
         return _first_move(ask, given, rules)
-    new, back_to = _new_turns(ask, log, view, rules, has_answers=bool(given))
+    if not given and _has_missed_reply(ask, log, view):
+        return None
+    new, back_to = _new_turns(ask, log, view, has_answers=bool(given))
     answers, repeated = _answers(ask, given, log, view, rules, moves_on=bool(new))
     unanswered = [r.id for r in view.pending if r.wait != "result" and r.id not in given]
     if rules.interrupts_block and unanswered and (new or answers or not given):
@@ -60,7 +62,7 @@ def next_move(ask: Ask, log: Log, view: View, rules: Rules) -> Move | None:
         return None
     ending = view.turn.stop_reason
     if given:  # the same answers again go on only after the failure of the run that they began
-        return Move() if ending == "error" and all(r.call.turn is view.turn for r in repeated) else None
+        return Move() if ending == "error" and all(r.call.turn.id == view.turn.id for r in repeated) else None
     return None if ending == "done" else Move()
 
 
@@ -78,9 +80,15 @@ def _first_move(ask: Ask, given: Mapping[str, object], rules: Rules) -> Move:
     return Move(history=history)
 
 
-def _new_turns(
-    ask: Ask, log: Log, view: View, rules: Rules, *, has_answers: bool
-) -> tuple[list[UserTurn], int | None]:
+def _has_missed_reply(ask: Ask, log: Log, view: View) -> bool:
+    """A client that lost its stream and sends its message again wants the reply, not a second run."""
+    again, prompt = ask.turns[-1] if ask.turns else None, view.turn.prompt
+    if not (log.was_left and view.turn.stop_reason in ("done", "paused")) or ask.regenerates:
+        return False
+    return isinstance(again, UserTurn) and bool(prompt and again.id == prompt.id and _reads_as(again, prompt))
+
+
+def _new_turns(ask: Ask, log: Log, view: View, *, has_answers: bool) -> tuple[list[UserTurn], int | None]:
     """The user's messages to answer, and the place of the first that they replace."""
     said = view.said()
     places = {one.id: place for place, one in enumerate(said)}
@@ -91,7 +99,7 @@ def _new_turns(
             break
         new.append(turn)
     if new:
-        return new[::-1], _first_omitted(ask, view, said) if rules.omission_edits else None
+        return new[::-1], _first_omitted(ask, view, said) if ask.edits else None
     if not (ask.turns and isinstance(again := ask.turns[-1], UserTurn) and again.id in places):
         return [], None
     place = places[again.id]

@@ -12,13 +12,10 @@ from midstream import Agent, Conversation, ConversationBusy, Hook, Run, StoreErr
 from midstream._engine.output.types import output_type
 from midstream._store.batches import Followed
 from midstream._store.journal import StoreJournal
-from midstream.integrations._web.log import Log
+from midstream.integrations._web.log import LEFT, Log
 from midstream.integrations._web.moves import Move
 
 T = TypeVar("T")
-
-# The note with the position of a run whose client left before its end.
-LEFT = "web_left"
 
 _SECONDS_TO_CLOSE = 10
 _BACKLOG_EVENTS = 4_096  # a client that is this far behind reads the store instead

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import logging
 from abc import ABC, abstractmethod
 from base64 import b64decode
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 from urllib.parse import parse_qsl, quote
 
 from pydantic_core import to_jsonable_python
@@ -18,7 +19,6 @@ from midstream import (
     Conversation,
     Document,
     GadgetCall,
-    LimitExceeded,
     Store,
     StoreError,
     UsageError,
@@ -37,18 +37,19 @@ from midstream.integrations._serving import (
     identify,
 )
 from midstream.integrations._web import http
-from midstream.integrations._web.ask import Ask, UserTurn, message_of
+from midstream.integrations._web.ask import Ask, UserTurn
 from midstream.integrations._web.exchange import Exchange
 from midstream.integrations._web.frames import Cut
 from midstream.integrations._web.http import Json, Receive, Send
-from midstream.integrations._web.log import Log
-from midstream.integrations._web.moves import MOST_MESSAGES_WAITING, Rules
+from midstream.integrations._web.log import LEFT, Log
+from midstream.integrations._web.moves import Rules
+from midstream.integrations._web.reader import Reader
 from midstream.integrations._web.runs import Runs
 from midstream.integrations._web.screen import Screen
-from midstream.integrations._web.view import IMPORTED_IDS, View
+from midstream.integrations._web.steering import steer
+from midstream.integrations._web.view import View
 
 _LISTED, _MOST_LISTED = 50, 1_000
-_FOLDED_AT_ONCE = 200
 
 
 class Server(ABC):
@@ -82,6 +83,7 @@ class Server(ABC):
         self.agent = agent
         self.detached = detached
         self.runs = Runs(output, self.logger, detached=detached, forgets=store is None)
+        self.reader = Reader(shows_errors=self._shows_errors)
         self._store = store or Store()
         self._authenticate = authenticate
         self._describe = describe
@@ -129,12 +131,6 @@ class Server(ABC):
         """Bring in a conversation that the store does not have. Gives whether there was one."""
         return False
 
-    async def view(self, log: Log, end: int | None = None) -> View:
-        """As the conversation stood before the record with the index `end`, or else as it stands."""
-        records = log.records[:end]
-        fold = partial(View, records, log.notes.get(IMPORTED_IDS, {}), shows_errors=self._shows_errors)
-        return await asyncio.to_thread(fold) if len(records) > _FOLDED_AT_ONCE else fold()
-
     async def add_details(self, view: View, caller: Caller) -> None:
         for request in view.pending if self._describe else ():
             if request.wait == "approval":
@@ -160,7 +156,8 @@ class Server(ABC):
         elif method == "GET":
             await http.send_json(send, 200, await self._read(query["id"], caller, scope.get("path", "")))
         elif method == "DELETE" and "id" in query:
-            await self.chat(query["id"], caller).delete()
+            await (chat := self.chat(query["id"], caller)).delete()
+            self.reader.take(chat)
             await http.send_bytes(send, 204)
         else:
             raise Refusal(405, "POST a message, GET the conversations, or GET or DELETE one with ?id=.")
@@ -188,22 +185,7 @@ class Server(ABC):
     async def _steer(self, chat: Conversation, ask: Ask) -> Json:
         if not (ask.turns and isinstance(turn := ask.turns[-1], UserTurn)):
             raise Refusal(400, "To steer a run, end the messages with one from the user.")
-        await (log := Log(chat)).update()
-        view = await self.view(log)
-        if turn.id in {*(said.id for said in view.said()), *(message.id for message in log.waiting)}:
-            return {"messageId": turn.id}
-        try:
-            message = message_of(turn, view.allowance.attachments)
-        except (UsageError, LimitExceeded) as error:
-            raise Refusal(400, str(error)) from None
-        if len(log.waiting) >= MOST_MESSAGES_WAITING:
-            raise Refusal(429, f"{MOST_MESSAGES_WAITING} messages are waiting for this run. Send it later.")
-        try:
-            await chat.send(cast(Any, message))  # so that it keeps its id
-        except UsageError:
-            raise Refusal(
-                409, "That conversation has no run. Send the message in an ordinary request."
-            ) from None
+        await steer(self.reader, chat, turn)
         return {"messageId": turn.id}
 
     async def _list(self, caller: Caller, query: Mapping[str, str]) -> Json:
@@ -221,13 +203,21 @@ class Server(ABC):
         return {"conversations": [_listed(chat._listed) for chat in found[:limit]]}
 
     async def _read(self, id: str, caller: Caller, path: str) -> Json:
-        log, view = await self._view(self.chat(id, caller))
-        view.show_waiting(log.waiting)
+        view, head, waiting = await self.reader.read(chat := self.chat(id, caller))
+        if not head or head.status == "new":
+            raise Refusal(404, "You have no such conversation.")
+        if (
+            self.rules.reading_rejoins
+            and head.status in ("idle", "paused")
+            and LEFT in json.loads(head.notes)
+        ):
+            await chat._set_notes(**{LEFT: None})
+        view.show_waiting(waiting)
         await self.add_details(view, caller)
-        return _listed(log.head) | await asyncio.to_thread(self.contents, view, _address(path, id))
+        return _listed(head) | await asyncio.to_thread(self.contents, view, _address(path, id))
 
     async def _send_media(self, chat: Conversation, id: str, send: Send) -> None:
-        _, view = await self._view(chat)
+        view, _, _ = await self.reader.read(chat)
         attachment = view.allowance.attachments.get(id)
         if not attachment or attachment.is_inline:
             raise Refusal(404, "The conversation has no such attachment.")
@@ -244,12 +234,6 @@ class Server(ABC):
         except ValueError:
             raise Refusal(422, "The attachment is not in base64.") from None
         await http.send_bytes(send, 200, body, headers)
-
-    async def _view(self, chat: Conversation) -> tuple[Log, View]:
-        await (log := Log(chat)).update()
-        if log.status == "new":
-            raise Refusal(404, "You have no such conversation.")
-        return log, await self.view(log)
 
     async def _detail(self, call: GadgetCall, caller: Caller) -> Any:
         assert self._describe

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 from pydantic_core import to_json, to_jsonable_python
@@ -31,9 +33,7 @@ IMPORTED_IDS = "web_ids"
 
 
 class View(Sheet):
-    def __init__(
-        self, records: Iterable[Record], imported_ids: Mapping[str, str], *, shows_errors: bool
-    ) -> None:
+    def __init__(self, imported_ids: Mapping[str, str], *, shows_errors: bool) -> None:
         super().__init__()
         self.turns: list[Turn] = []
         self.pending: list[Request] = []
@@ -42,6 +42,23 @@ class View(Sheet):
         self.allowance = Allowance(shows_errors=shows_errors)
         self._calls = Calls(self, self.allowance, imported_ids)
         self._shown_early = 0  # messages that wait behind a pause
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether no later record can change an item that it has."""
+        return not (self.is_running or self._calls.open or self._step)
+
+    def copy(self) -> View:
+        """Of one that is at rest. They share their items, and all turns but the last."""
+        other = copy(self)
+        other.turns, other.requests = [*self.turns], {**self.requests}
+        other.dropped_ids, other._chunks, other._holders = {*self.dropped_ids}, [], []
+        other.allowance = self.allowance.copy()
+        other._calls = Calls(other, other.allowance, self._calls.imported_ids)
+        other._own_last_turn()
+        return other
+
+    def fold(self, records: Iterable[Record]) -> None:
         for record in records:
             self.apply(record)
         if self._object:
@@ -208,10 +225,17 @@ class View(Sheet):
             self.turns.pop()
         if turn.prompt is dropped[0]:
             self.turns.pop()
-        else:
-            del turn.items[turn.items.index(dropped[0]) :]
-        self.turn = self.turns[-1] if self.turns else Turn("", None)
+        self._own_last_turn()
+        if dropped[0] in self.turn.items:
+            del self.turn.items[self.turn.items.index(dropped[0]) :]
         self.requests, self._shown_early = {}, 0
+
+    def _own_last_turn(self) -> None:
+        """Make it the one that is written to. Another view may have it too."""
+        if self.turns:
+            last = self.turns[-1]
+            self.turns[-1] = replace(last, items=[*last.items], results=[*last.results])
+        self.turn = self.turns[-1] if self.turns else Turn("", None)
 
     def _import(self, messages: Sequence[Message]) -> None:
         taken = {message.id for message in messages if message.role == "user"}

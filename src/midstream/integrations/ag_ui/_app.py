@@ -36,7 +36,7 @@ class AgentApp(Server):
     """
 
     logger = logging.getLogger("midstream.ag_ui")
-    rules = Rules(interrupts_block=True, omission_edits=True, page_gives={"result"})
+    rules = Rules(interrupts_block=True, reading_rejoins=True, page_gives={"result"})
 
     def __init__(
         self,

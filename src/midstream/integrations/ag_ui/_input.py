@@ -38,6 +38,7 @@ def read_ask(body: bytearray) -> Ask:
         steers=bool(asked.get("steer")),
         cancels=bool(asked.get("cancel")),
         follows=bool(asked.get("follow")),
+        edits=bool(asked.get("edit")),
         wants_timeline=bool(asked.get("timeline")),
         original=request,
     )

@@ -13,9 +13,8 @@ from midstream.integrations._serving import Caller, Refusal, Scope
 from midstream.integrations._web import http
 from midstream.integrations._web.ask import Ask, Reply
 from midstream.integrations._web.http import Json, Receive, Send
-from midstream.integrations._web.log import Log
+from midstream.integrations._web.log import LEFT, Log
 from midstream.integrations._web.moves import Rules
-from midstream.integrations._web.runs import LEFT
 from midstream.integrations._web.server import Server
 from midstream.integrations._web.view import View
 from midstream.integrations.ai_sdk._input import read_ask
@@ -29,7 +28,7 @@ class ChatApp(Server):
     """An ASGI app that `useChat` can be pointed at. Its options are those of `AgentApp`."""
 
     logger = logging.getLogger("midstream.ai_sdk")
-    rules = Rules(interrupts_block=False, omission_edits=False, page_gives=("result", "question"))
+    rules = Rules(interrupts_block=False, reading_rejoins=False, page_gives=("result", "question"))
     stream_headers: ClassVar[Mapping[str, str]] = {"x-vercel-ai-ui-message-stream": "v1"}
 
     async def route(self, scope: Scope, receive: Receive, send: Send, caller: Caller) -> None:
@@ -59,7 +58,7 @@ class ChatApp(Server):
         return read_ask(body)
 
     def screen(self, ask: Ask, address: str) -> ChunkStream:
-        return ChunkStream(address, continues=_continues(ask))
+        return ChunkStream(address, continues=_continues(ask), held={turn.id for turn in ask.turns})
 
     def contents(self, view: View, address: str) -> Json:
         return {"messages": messages(view, address)}

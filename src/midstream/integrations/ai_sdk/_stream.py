@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
@@ -22,12 +22,13 @@ _FINISH_REASONS = {
 
 
 class ChunkStream(Screen):
-    """If it `continues` a message, the client has the turn so far."""
+    """If it `continues` a message, the client has the turn so far, with the user's messages in `held`."""
 
-    def __init__(self, address: str, *, continues: bool) -> None:
+    def __init__(self, address: str, *, continues: bool, held: Collection[str]) -> None:
         super().__init__()
         self._address = address
         self._continues = continues
+        self._held = held
         self._step: list[Item] | None = None  # what the client's last step has, if this stream began it
         self._calls: set[Call] = set()  # that this stream began
         self._is_in_step = False
@@ -63,8 +64,9 @@ class ChunkStream(Screen):
         self.frames.append("[DONE]")
 
     def said(self, said: Said) -> None:
-        self._add(said)
-        self._send(parts.steering_part(said, self._address))
+        if not (self._continues and said.id in self._held):
+            self._add(said)
+            self._send(parts.steering_part(said, self._address))
 
     def step_began(self) -> None:
         self._step, self._is_in_step = [], True
