@@ -111,6 +111,7 @@ async def test_every_kind_of_change_goes_back_and_forth_exactly(project):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("MIDSTREAM_TEST_SEEDS", 1))))
+@pytest.mark.real
 async def test_random_turns_are_undone_one_by_one(project, seed):
     chance, states = random.Random(seed), [project.state()]
     for _ in range(4):
@@ -238,6 +239,7 @@ async def test_a_turn_with_nothing_to_take_back_shields_the_one_before(project):
     assert 'Taking back the turn "Write it": feature.' in await project.do("undo")
 
 
+@pytest.mark.real
 async def test_chats_in_one_folder_are_kept_apart(project):
     other = Project(project.root, project.home)
 
@@ -256,6 +258,7 @@ async def test_chats_in_one_folder_are_kept_apart(project):
     await other.checkpoints.aclose()
 
 
+@pytest.mark.real
 async def test_another_chat_s_work_during_a_command_is_not_undone_unasked(project):
     other = Project(project.root, project.home)
     script = "touch ours; while [ ! -e ../go ]; do sleep 0.01; done"
@@ -341,6 +344,7 @@ async def test_a_kill_during_a_command_or_an_undo_loses_nothing(project):
     assert project.state() == before
 
 
+@pytest.mark.real
 async def test_old_turns_and_their_content_are_pruned(project, monkeypatch):
     monkeypatch.setattr(store, "KEPT_TURNS", 1)
     for number in range(3):

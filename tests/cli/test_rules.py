@@ -8,7 +8,7 @@ import sys
 from contextlib import AsyncExitStack
 
 import pytest
-from cli.program import ENTER, real
+from cli.program import ENTER
 from support.server import Call
 from support.shared import missing
 
@@ -237,6 +237,7 @@ def test_a_command_that_names_a_secret_or_git_asks_whatever_is_allowed(here, lin
     assert warning in question.warning if warning else question is None
 
 
+@pytest.mark.real
 def test_rules_decide_in_a_pipe_and_the_folder_grants_nothing(program):
     program.configure('allow = ["WriteFile"]\ndeny = ["touch no"]')
     (program.folder / ".git").mkdir()
@@ -295,13 +296,14 @@ def test_git_and_secrets_ask_even_after_always(program):
     assert server.requests[1].results[2].endswith(": no need to run it all")
 
 
+@pytest.mark.real
 @pytest.mark.parametrize(
     ("flags", "seen"),
     [
         (["--yes"], [False] * 4),
-        real(["--allow", "cat", "--allow", "ReadFile", "--allow", "*"], [False] * 4),
-        real(["--allow", "cat .env"], [False, False, False, True]),
-        real(["--allow", ".env", "--allow", "cat"], [True] * 4),
+        (["--allow", "cat", "--allow", "ReadFile", "--allow", "*"], [False] * 4),
+        (["--allow", "cat .env"], [False, False, False, True]),
+        (["--allow", ".env", "--allow", "cat"], [True] * 4),
     ],
 )
 def test_with_nobody_to_ask_a_secret_is_read_only_if_a_rule_names_it(program, flags, seen):

@@ -123,6 +123,7 @@ async def test_a_timeout_holds_while_the_event_loop_is_blocked(run, root, all_en
     assert (await running).error.startswith("Timed out")
 
 
+@pytest.mark.real
 def test_no_command_outlives_a_killed_program(root, all_ended):
     script = "import asyncio, sys, midstream.gadgets as g\n"
     script += "asyncio.run(g.RunCommand.invoke({'argv': sys.argv[1:]}))"

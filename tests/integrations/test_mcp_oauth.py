@@ -89,6 +89,7 @@ async def test_a_login_is_stored_privately_renewed_and_ended(tmp_path):
             assert (await ping.invoke()).result == "pong"
 
 
+@pytest.mark.real
 async def test_connecting_logs_in_by_itself_and_a_refusal_is_explained(tmp_path):
     oauth = OAuth(tmp_path, open_url=browse)
     async with hosted(site := Site()) as root:
