@@ -414,7 +414,7 @@ async def test_a_store_that_is_open_is_neither_taken_back_nor_attached(project):
 
 
 async def test_the_only_copy_of_what_was_ignored_is_not_deleted(project):
-    project.sh("printf '.env\\ndata\\n' > .gitignore; echo s > .env; mkdir data; echo d > data/d")
+    project.sh("printf '.env\\ndata\\n' > .gitignore; echo key > .env; mkdir data; echo d > data/d")
     await project.turn(sh("mv .env saved; mv data kept; echo new > new"))
     assert "stays: .env, data, kept, saved." in await project.do("undo")
     assert sorted(project.state()) == [".gitignore", "kept", "kept/d", "saved"]

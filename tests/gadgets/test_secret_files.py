@@ -33,7 +33,7 @@ def test_which_files_hold_secrets(workspace, root):
     secrets.dev.local.yaml .dbt/profiles.yml .zhistory"""
     plain = """.env.example example.env.md secrets.sample.yml id_rsa.pub secrets.py tokenizer.json keys.ts
     env.py src/secrets/store.py package.json .docker/Dockerfile node_modules/a/test.key .git/config monkey
-    locales/en/auth.json locales/en/password.json bin/refresh-token foreign_key.json pip.conf"""
+    locales/en/auth.json locales/en/password.json stop_token foreign_key.json pip.conf"""
     make(root, *secret.split(), *plain.split())
     assert [name for name in secret.split() if not workspace.withholds(name)] == []
     assert [name for name in plain.split() if workspace.withholds(name)] == []

@@ -26,7 +26,8 @@ _NAMES = "|".join(
         r".*\.(keychain(-db)?|agilekeychain|keyring|secrets?|token|publishsettings)|secring\.gpg|wallet\.dat",
         r"id_(rsa|dsa|ecdsa|ed25519)[\w-]*|[\w.-]*_(rsa|dsa|ecdsa|ed25519)|ssh_host_\w+_key",
         r"(.*[._-])?(private|secret)[._-]?key(\.asc|\.gpg|\.der)?|.*(private|secret).*\.asc",
-        r"\.?(\w+[._])?(api[_-]?keys?|key|token|password)(\.txt)?|(access|oauth)_?tokens?\.json",
+        r"\.?(\w+_)?((key|token)\.txt|(api[_-]?key|password)(\.txt)?)|(access|oauth)_?tokens?\.json",
+        r"\.?((access|api|auth|deploy|gh|github|gitlab|hf|npm)_)?(key|token)",
         # Logins that programs keep.
         r"[._]netrc|\.(npmrc|pypirc|pgpass|git-credentials|gitcookies|htpasswd|htdigest|dockercfg|s3cfg|boto)",
         r"\.(my\.cnf|mylogin\.cnf|pg_service\.conf|authinfo|terraformrc|databrickscfg|msmtprc|fetchmailrc)",
