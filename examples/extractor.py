@@ -21,7 +21,6 @@ from midstream import (
     Agent,
     AuthenticationError,
     Budget,
-    Conversation,
     Document,
     InvalidOutput,
     Midstream,
@@ -47,13 +46,9 @@ def adds_up(invoice: Invoice) -> None:
         raise InvalidOutput(f"The amounts come to {sum(invoice.amounts)}, not the total. Read them again.")
 
 
-async def cost_so_far(item: Conversation) -> float:
-    return sum([event.result.cost or 0 async for _, event in item.follow(0) if event.type == "finish"])
-
-
 async def main(agent: Agent, store: Store, dollars: float, paths: list[Path]) -> int:
-    earlier = await store.conversations(status="idle", limit=sys.maxsize)
-    budget = Budget(dollars, spent=sum([await cost_so_far(item) for item in earlier]))
+    earlier = await store.conversations(limit=None)
+    budget = Budget(dollars, spent=sum([await item.cost() or 0 for item in earlier]))
     agent, slots = agent.with_options(max_cost=budget), asyncio.Semaphore(AT_ONCE)
 
     async def extract(path: Path) -> bool:

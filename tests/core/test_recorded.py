@@ -287,6 +287,12 @@ def test_recording_afresh_replaces_the_file_only_if_the_block_succeeds(sums, mon
     assert ("Seven." in sums.read_text(), list(sums.parent.iterdir())) == (True, [sums])
 
 
+def test_recording_can_be_forbidden(path, monkeypatch):
+    monkeypatch.setenv("MIDSTREAM_RECORD", "0")
+    with pytest.raises(AssertionError, match="no recording"), recorded(path):
+        adder()
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_that_was_edited_and_saved_another_way_replays(sums, encoding):
     text = json.dumps(json.loads(sums.read_text().replace("It is 5.", "Five!")), indent=4, sort_keys=True)

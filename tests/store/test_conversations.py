@@ -17,6 +17,7 @@ from midstream import (
     GadgetContext,
     History,
     Image,
+    InvalidOutput,
     Prices,
     Store,
     StreamInterrupted,
@@ -417,3 +418,21 @@ async def test_many_pauses_go_on_in_turn_from_memory_and_from_snapshots(chats):
         result = await agent.run(conversation=chat, answers=answers)
     assert (probe.ran, result.steps[-1].number) == ([str(number) for number in range(60)], 61)
     assert await chats[0].transcript() == list(result.history.messages)
+
+
+async def test_the_cost_is_that_of_every_run_and_the_result_is_the_latest(chats):
+    agent = Agent(ScriptedModel(lambda request: ["No", Usage(1, 0)]), prices=Prices(1e6, 0))
+    assert (await chats[1].cost(), await chats[1].result()) == (0, None)
+    await agent.run("Hi", conversation=chats[0])
+    with pytest.raises(InvalidOutput):
+        await agent.run("Count", conversation=chats[0], output=int)
+    latest = await chats[1].result()
+    assert (await chats[1].cost(), latest.cost, latest.stop_reason) == (4, 3, "error")
+
+
+async def test_a_typed_run_is_not_taken_up_without_its_type(chat):
+    agent = scripted(PAY, "7", gadgets=[Probe("pay", needs_approval=True).gadget])
+    await agent.run("Pay", conversation=chat, output=int)
+    with pytest.raises(UsageError, match="output="):
+        await agent.run(conversation=chat, answers={"a": True})
+    assert (await agent.run(conversation=chat, answers={"a": True}, output=int)).object == 7

@@ -155,7 +155,9 @@ class Driver:
                 raise UsageError("The conversation has begun, and has its own history. Leave history= out.")
             log.write(Loaded(start.history))
         if not start.only_compact:
-            self._has_opened = log.open(start.prompt, start.answers, cancelled=cancelled)
+            self._has_opened = log.open(
+                start.prompt, start.answers, has_output_type=self.plan.output is not None, cancelled=cancelled
+            )
 
     async def _claim(self, journal: Journal) -> None:
         state, posted, cancelled = await journal.open(self)
@@ -168,7 +170,7 @@ class Driver:
             for message in sent_meanwhile:
                 self.log.send(message)
             if sent_meanwhile and not (self._has_opened or self._start.only_compact):
-                self._has_opened = self.log.open(None, {})
+                self._has_opened = self.log.open(None, {}, has_output_type=self.plan.output is not None)
 
     async def _run_to_its_end(self) -> StopReason:
         reason: StopReason = "cancelled"

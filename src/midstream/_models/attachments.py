@@ -106,8 +106,8 @@ async def stream_with_media(
     needed = _needed(request, found)
     if not needed.issubset(usable):
         raise BadRequestError(
-            f"{request.model.name} cannot be sent all the pictures and PDFs of this prompt, and an object would "
-            "be made up without them. Send fewer or their text, or choose a model that takes them."
+            f"{request.model.name} cannot be sent all the pictures and PDFs of this prompt, and an object "
+            "would be made up without them. Send fewer or their text, or choose a model that takes them."
         )
     for suspects in _suspects(usable):
         if needed.intersection(suspects):

@@ -18,6 +18,7 @@ from midstream._core.messages import Message
 from midstream._engine.output.finder import Partials
 from midstream._engine.state import entries
 from midstream._engine.state.encoding import Json, entry_data, event_data, read_entry, read_event
+from midstream._engine.state.spending import Spending
 from midstream._engine.state.state import State
 from midstream._engine.state.stops import result_of
 
@@ -124,6 +125,7 @@ class Replay:
         self.transcript: list[Message] | None = [] if keeps_transcript else None
         self._shown = 0  # of the whole reply
         self._partials = Partials()
+        self.spending = Spending()  # of all the runs that were read
         self._finishes = finishes
 
     def fold(self, *batches: bytes) -> Self:
@@ -156,6 +158,8 @@ class Replay:
         state, entry = read_entry(root, record)
         work, had = root.work, len(root.work.messages)
         events = list(state.apply(entry))
+        if isinstance(entry, entries.Replied | entries.Charged) and entry.charge:
+            self.spending.add(entry.charge)
         if state is not root:
             return events if state.owner is root else []
         if self.transcript is not None:

@@ -17,6 +17,7 @@ from midstream._core.errors import ConversationBusy, UsageError
 from midstream._core.events import Event, OpenRequest
 from midstream._core.history import History
 from midstream._core.messages import Message, Prompt, prompt_message
+from midstream._core.results import RunResult
 from midstream._engine.background import Stream, blocking
 from midstream._engine.state.entries import Loaded, Queued
 from midstream._engine.state.log import Log
@@ -76,6 +77,14 @@ class Conversation:
     async def pending(self) -> list[OpenRequest]:
         """The requests that wait for an answer."""
         return await self._read(lambda replay: pending(replay.state))
+
+    async def result(self) -> RunResult[Any] | None:
+        """That of its latest run, with any object as JSON data. None unless that has ended or paused."""
+        return await self._read(lambda replay: result_of(replay.state) if replay.state.stop_reason else None)
+
+    async def cost(self) -> float | None:
+        """US dollars for all of its runs, failed and unfinished ones too. None if a price is unknown."""
+        return await self._read(lambda r: r.spending.cost() if r.spending.charges else 0.0, whole=True)
 
     async def send(self, prompt: Prompt | Message) -> None:
         """Add a user's message before the run's next request. Raises `UsageError` if there is no run."""
@@ -157,6 +166,8 @@ class Conversation:
     history_sync = blocking(history)
     transcript_sync = blocking(transcript)
     pending_sync = blocking(pending)
+    result_sync = blocking(result)
+    cost_sync = blocking(cost)
     send_sync = blocking(send)
     cancel_sync = blocking(cancel)
     fork_sync = blocking(fork)

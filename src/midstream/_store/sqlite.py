@@ -64,7 +64,7 @@ class SQLite(Database):
         _connected.add(self)
         with suppress(FileExistsError):
             os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
-        session = _Session(self, sqlite3.connect(self.path, LOCK_SECONDS, isolation_level=None))
+        session = _Session(self, sqlite3.connect(self.path, timeout=LOCK_SECONDS, isolation_level=None))
         try:
             if not schema.has_tables(session, session.tables()):
                 _use_write_ahead_log(session)
@@ -103,7 +103,7 @@ class SQLite(Database):
     def is_alive(self, holder: str) -> bool:
         file = self._lock_file(holder)
         try:
-            with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", 0, uri=True)) as probe:
+            with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", timeout=0, uri=True)) as probe:
                 probe.execute("PRAGMA schema_version")
         except sqlite3.Error:
             return file.exists()

@@ -53,13 +53,13 @@ class Store:
         self,
         owner: str | None = None,
         status: Status | None = None,
-        limit: int = 50,
+        limit: int | None = 50,
         before: Conversation | datetime | None = None,
     ) -> list[Conversation]:
         """Newest first, of one owner or else of all. For the next page, give the last one as `before`."""
         owner = None if owner is None else checked_name("owner", owner)
         check_names([] if status is None else [str(status)], get_args(Status), "status")
-        check_number("limit", limit, whole=True, optional=False)
+        check_number("limit", limit, whole=True)
         check_kind("before", before, Conversation | datetime | None, "a conversation, or a datetime")
         if isinstance(before, Conversation):
             last = before._listed or await before._head()
@@ -67,7 +67,11 @@ class Store:
         else:
             cursor = (round(before.timestamp() * 1e6) if before else _END_OF_TIME), 0
         work = partial(
-            tables.heads, owner=owner, status=status, before=cursor, limit=min(limit, _END_OF_TIME)
+            tables.heads,
+            owner=owner,
+            status=status,
+            before=cursor,
+            limit=min(limit or _END_OF_TIME, _END_OF_TIME),
         )
         heads = await self._site.database.read(work)
         return [Conversation(self._site, head.id, head.owner or None, head) for head in heads]

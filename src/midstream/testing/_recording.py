@@ -43,7 +43,12 @@ def recorded(path: str | os.PathLike[str], *, ignore: Patterns = ()) -> Iterator
     if not (isinstance(path, str | os.PathLike) and os.fspath(path)) or Path(path).is_dir():
         raise UsageError(f"recorded takes the path of a file, such as 'tests/refund.json'; got {path!r}.")
     file = Path(path).absolute()
-    afresh = os.environ.get("MIDSTREAM_RECORD", "").lower() in ("1", "true", "yes")
+    setting = os.environ.get("MIDSTREAM_RECORD", "").lower()
+    afresh = setting in ("1", "true", "yes")
+    if setting in ("0", "false", "no") and not file.exists():
+        raise AssertionError(
+            f"There is no recording at {file}, and MIDSTREAM_RECORD={setting} forbids making one."
+        )
     kind: type[_Replay | _Recorder] = _Replay if file.exists() and not afresh else _Recorder
     recording = kind(file, Describer(ignore))
     token = recording_in_context.set(recording)

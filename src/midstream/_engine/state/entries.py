@@ -42,6 +42,7 @@ class Opened:
     key: str
     prompt: Message | None = None
     answers: dict[str, Answer] = field(default_factory=dict)
+    has_output_type: bool = False
 
 
 @dataclass(slots=True)

@@ -84,7 +84,14 @@ class Log:
         for state, entry in entries:
             self.write(entry, state)
 
-    def open(self, prompt: Message | None, answers: Mapping[str, object], *, cancelled: bool = False) -> bool:
+    def open(
+        self,
+        prompt: Message | None,
+        answers: Mapping[str, object],
+        *,
+        has_output_type: bool,
+        cancelled: bool = False,
+    ) -> bool:
         """Take the run up from wherever it stands. False if it has ended, and nothing new is asked of it."""
         state = self.state
         new = _new_answers(state, answers) if answers else {}
@@ -103,7 +110,9 @@ class Log:
             is_repeat = bool(answers or cancelled) and state.stop_reason is not None and not may_retry
             if state.stop_reason == "done" or is_repeat:
                 return False
-        self.write(Opened(os.urandom(16).hex(), prompt, new))
+        if state.has_output_type and not (has_output_type or prompt) and (state.is_running or state.step):
+            raise UsageError("This run was begun with an output type. Give the same output= to take it up.")
+        self.write(Opened(os.urandom(16).hex(), prompt, new, has_output_type))
         return True
 
     def cancel(self) -> None:

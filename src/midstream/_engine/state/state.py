@@ -63,6 +63,7 @@ class State:
         self.answered: dict[str, Answer] = {}
         self.earlier_answers: frozenset[str] = frozenset()  # the ids answered before the latest prompt
         self.key = ""
+        self.has_output_type = False
         self.step: OpenStep | None = None
         self.totals = Totals()
         self.work = Work()
@@ -135,6 +136,7 @@ class State:
         if entry.prompt or (has_ended and not step):
             self.totals = Totals(steps=1 if step and step.reported is not None else 0)
         self.is_running, self.stop_reason, self.error, self.key = True, None, None, entry.key
+        self.has_output_type = entry.has_output_type
         if entry.prompt:
             self.prompt, self.earlier_answers = entry.prompt, frozenset(self.answered)
             self.queued.append(entry.prompt)
