@@ -58,7 +58,7 @@ class Desk(Hook):
         return AgentApp(agent, store=Store(self.path), authenticate=by_header, **options)
 
     async def serve(self, *replies, **options):
-        app = self.app(*replies, **options)
+        app = self.served = self.app(*replies, **options)
 
         async def watched(scope, receive, send):
             await app(scope, receive, send)
@@ -107,6 +107,7 @@ async def test_a_message_that_is_sent_again_gets_the_ending_that_its_client_miss
     await desk.leave(url, "TOOL_CALL_END")
     desk.answered.set()
     await desk.let_go.wait()
+    await desk.served.aclose()  # until all is stored
     events = await post(await desk.serve())
     assert (events[-1]["outcome"]["type"], len(desk.model.requests)) == (outcome, 2)
     assert values(events, "TOOL_CALL_RESULT", "content") == ["Refunded."]
@@ -118,6 +119,7 @@ async def test_once_its_client_has_seen_the_reply_the_same_message_asks_for_anot
     await desk.leave(url, "TOOL_CALL_END")
     desk.answered.set()
     await desk.let_go.wait()
+    await desk.served.aclose()  # until all is stored
     await (fetch(url, id="thread") if way_back == "read" else follow(url))
     assert text_of(await post(url)) == "Second."
 

@@ -342,6 +342,14 @@ async def test_a_message_for_a_pause_is_kept_and_shown_until_it_is_answered(shop
     assert (shop.read[2:], len(held(events, *messages))) == ([["paid"], "A receipt too."], 5)
 
 
+async def test_a_message_that_waits_behind_a_pause_can_be_edited(shop):
+    url = await shop.serve([call("pay"), "Fine."])
+    resume = [cancelled(*interrupts(await post(url)))]
+    assert await steer(url, message("u2", "A receipt too.")) == 202
+    assert text_of(await post(url, message("u2", "No receipt."), resume=resume)) == "Fine."
+    assert (shop.read[-1], "A receipt too." in shop.read, shop.paid) == ("No receipt.", False, [])
+
+
 async def test_a_script_shows_its_first_calls_and_the_one_that_asks(shop):
     code = "for n in range(102):\n    await send(amount=n)\nawait pay()"
     url = await shop.serve([call("RunScript", {"code": code}), "Done."], scripts=True)

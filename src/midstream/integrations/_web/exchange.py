@@ -91,6 +91,7 @@ class Exchange:
         for _ in range(_ATTEMPTS):
             try:
                 view = await server.reader.view(log)
+                view.show_waiting(log.waiting if log.status == "paused" else ())
                 if (move := next_move(ask, log, view, server.rules)) is None:
                     server.check_replay(ask, view)
                     return server.replay_from(ask, log), True
@@ -119,7 +120,9 @@ class Exchange:
                 for n, m in enumerate(await self._chat.transcript())
                 if m.role == "user" and not m.by_library
             ]
-            if move.back_to >= len(said):  # another request has gone back further
+            if move.back_to >= len(said):  # it waits behind a pause, or another request has gone back further
+                if log.status == "paused":
+                    await self._chat.cancel()
                 return False
             await self._chat._rewind(said[move.back_to])
             await log.update()

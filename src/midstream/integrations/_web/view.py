@@ -71,7 +71,7 @@ class View(Sheet):
 
     def show_waiting(self, messages: Sequence[Message]) -> None:
         """Add those that were sent to a pause, which its log does not have yet."""
-        if not self.is_running:
+        if messages and not self.is_running:
             self._show_queued(messages)
 
     def apply(self, record: Record) -> None:
