@@ -94,6 +94,7 @@ def make_server(endless=False):
             case "pids":
                 return text(f"{os.getpid()} {subprocess.Popen(['sleep', '60']).pid}")
             case "die":
+                print("Out of ink.", file=sys.stderr, flush=True)
                 os._exit(3)
             case "freeze":
                 signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -119,6 +119,15 @@ async def test_a_command_gets_no_keys_serves_a_sync_run_starts_again_and_leaves_
 
 
 @pytest.mark.real
+async def test_the_last_words_of_a_server_that_dies_are_logged_each_time(caplog):
+    async with connect(COMMAND) as gadgets:
+        for _ in range(2):
+            await named(gadgets)["die"].invoke()
+    ends = [message for message in caplog.messages if "has ended" in message]
+    assert [message.partition("last words: ")[2] for message in ends] == ["'Out of ink.'"] * 2
+
+
+@pytest.mark.real
 async def test_a_frozen_server_times_out_and_is_killed_with_its_child():
     async with connect(COMMAND) as gadgets:
         pids = (await named(gadgets)["pids"].invoke()).result.split()

@@ -117,7 +117,8 @@ async def test_an_object_is_not_made_up_without_the_document_that_it_is_about():
         ).object == 1
 
 
-async def test_an_object_is_not_made_up_by_a_model_that_cannot_take_the_document():
+@pytest.mark.parametrize("model", ["deepseek:deepseek-chat", "ollama:qwen3:8b"])
+async def test_an_object_is_not_made_up_by_a_model_or_host_that_cannot_take_the_document(model):
     with Server(["1"]) as server, pytest.raises(BadRequestError, match="cannot be sent"):
         client = Midstream(base_url=server.url, api_key=KEY)
-        await Agent("deepseek:deepseek-chat", client=client).run(["The total?", PDF], output=int)
+        await Agent(model, client=client).run(["The total?", PDF], output=int)

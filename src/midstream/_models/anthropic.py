@@ -289,4 +289,4 @@ def _path(base: str, target: Target) -> str:
     return f"{base.removesuffix('/v1')}/v1/messages"
 
 
-WIRE = wire.Wire("anthropic", _path, "x-api-key", encode, Decoder, {"anthropic-version": "2023-06-01"})
+WIRE = wire.Wire("anthropic", _path, "x-api-key", encode, Decoder, _FORM, {"anthropic-version": "2023-06-01"})

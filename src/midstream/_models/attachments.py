@@ -13,6 +13,7 @@ from midstream._core.model import Delta, Request
 from midstream._core.usage import Bill, Usage
 from midstream._models.failures import is_gone, says
 from midstream._models.hosts import Target
+from midstream._models.routes import Routes
 from midstream._models.wire import log, words_for
 
 Attempt = Callable[[Request], AsyncGenerator[list[Delta], None]]
@@ -90,14 +91,15 @@ def _find(message: Message) -> _Attached | None:
 
 
 async def stream_with_media(
-    attempt: Attempt, request: Request, model: object, target: Target
+    attempt: Attempt, request: Request, routes: Routes
 ) -> AsyncGenerator[list[Delta], None]:
     """Ask again with words in place of more and more of the media, for as long as the request is refused."""
-    found = each_derived(request.messages, "media", model, _find)
-    family, limits = target.family, limits_of(target)
+    found = each_derived(request.messages, "media", routes, _find)
+    form, target = routes.current.wire.form, routes.current.target
+    limits = limits_of(target)
     items = [item for one in found if one for item in one.items]
     # The wire has words of its own for a kind that the model cannot take.
-    items = [item for item in items if (family.images if item.media.type == "image" else family.documents)]
+    items = [item for item in items if form.takes(item.media, target)]
     usable = [item for item in items if not item.refused]
     await _fit(usable, limits)
     words = dict.fromkeys(items, _REFUSED) | dict.fromkeys(usable, _NO_ROOM)

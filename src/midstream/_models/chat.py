@@ -326,4 +326,6 @@ class Decoder(decoding.OpenAIDecoder):
         self.stop = self.stop or Stop("done", reason)
 
 
-WIRE = wire.Wire("chat", lambda base, target: f"{base}/chat/completions", "authorization", encode, Decoder)
+WIRE = wire.Wire(
+    "chat", lambda base, target: f"{base}/chat/completions", "authorization", encode, Decoder, _FORM
+)

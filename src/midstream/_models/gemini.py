@@ -234,4 +234,4 @@ def _path(base: str, target: Target) -> str:
     return f"{base}{version}/{collection}/{quote(name, safe='')}:streamGenerateContent?alt=sse"
 
 
-WIRE = wire.Wire("gemini", _path, "x-goog-api-key", encode, Decoder)
+WIRE = wire.Wire("gemini", _path, "x-goog-api-key", encode, Decoder, _FORM)

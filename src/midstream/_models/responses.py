@@ -292,4 +292,6 @@ class Decoder(decoding.OpenAIDecoder):
         self.over = True
 
 
-WIRE = wire.Wire("responses", lambda base, target: f"{base}/responses", "authorization", encode, Decoder)
+WIRE = wire.Wire(
+    "responses", lambda base, target: f"{base}/responses", "authorization", encode, Decoder, _FORM
+)

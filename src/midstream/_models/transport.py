@@ -70,7 +70,7 @@ class HttpModel:
         if any(each_derived(request.messages, "has media", None, _has_media)):
             from midstream._models.attachments import stream_with_media
 
-            return stream_with_media(self._attempt, request, self._routes, self._routes.current.target)
+            return stream_with_media(self._attempt, request, self._routes)
         return self._attempt(request)
 
     async def _attempt(self, request: Request) -> AsyncGenerator[list[Delta], None]:

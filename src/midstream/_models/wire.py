@@ -50,6 +50,7 @@ class Wire(NamedTuple):
     key_header: str
     encode: Callable[[Request, Target], Encoded]
     decoder: type[Decoder]
+    form: "Form"
     headers: Mapping[str, str] = {}
 
 
@@ -180,6 +181,10 @@ class Form(NamedTuple):
     carries: Callable[[Media, Target], bool] = lambda media, target: True
     in_result: Callable[[Media, Target], bool] = lambda media, target: True
 
+    def takes(self, media: Media, target: Target) -> bool:
+        reads = target.family.images if isinstance(media, Image) else target.family.documents
+        return bool(reads) and self.carries(media, target)
+
     def turn(self, role: Role, parts: list[Part], target: Target, mark: Json | None = None) -> Turn:
         kept = [part for part in parts if isinstance(part, ProviderData)]
         return Turn(role, parts, to_json(self.items(role, parts, target))[1:-1], kept, mark)
@@ -274,8 +279,7 @@ def _fitted_result(result: GadgetResult, target: Target, form: Form, after: list
 
 def _stand_in(media: Media, target: Target, form: Form) -> Text | None:
     """Words in place of a picture or document that the model cannot take."""
-    image = isinstance(media, Image)
-    if (target.family.images if image else target.family.documents) and form.carries(media, target):
+    if form.takes(media, target):
         return None
     log.warning("%s cannot take this %s here, and is told so in words.", target.model, media.type)
     return words_for(media, "this model cannot take it")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import logging
 import os
 import re
 import signal
@@ -25,6 +26,8 @@ from midstream import UsageError
 from midstream._gadget.invocation import call_unblocked
 
 Headers: TypeAlias = Mapping[str, str] | Callable[[], Mapping[str, str] | Awaitable[Mapping[str, str]]]
+
+logger = logging.getLogger("midstream.mcp")
 
 _MAX_EVENT_BYTES = 64_000_000
 _STDERR_BYTES_SHOWN = 1_000
@@ -85,12 +88,16 @@ class Command:
         """The SDK tells of a server's death only by failing the next call, as if it had been sent."""
 
         async def relay() -> None:
+            message = None
             with relayed, suppress(anyio.BrokenResourceError):
                 async for message in incoming:
                     await relayed.send(message)
+                if message:  # otherwise the failure to connect tells of it
+                    logger.warning("The MCP server %s has ended.%s", self.label, self.last_words())
             watcher.lose()
 
-        self._stderr.truncate(0)
+        self._stderr.seek(0)
+        self._stderr.truncate()
         async with (
             stdio_client(self._parameters, self._stderr) as (incoming, outgoing),  # type: ignore[arg-type]
             anyio.create_task_group() as tasks,
