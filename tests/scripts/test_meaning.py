@@ -48,7 +48,7 @@ top_level = st.one_of(
     simple,
     st.recursive(simple, compound, max_leaves=4),
     st.builds("def helper():\n    return {}".format, numbers),
-    st.builds("helper = lambda: eval('{}')".format, names),
+    st.builds("helper = lambda: {}".format, names),
     st.just("read = write"),
 )
 scripts = st.lists(top_level, min_size=1, max_size=8).map(

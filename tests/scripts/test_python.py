@@ -195,6 +195,7 @@ async def test_newer_syntax_and_lazy_arguments_work(code, output):
         ("class Empty(Exception): pass", "Raise a built-in exception"),
         ("class A:\n    def __bool__(self): return False", "Write an ordinary method"),
         ("x = 1; del x", "Assign None"),
+        ("eval('any(print(n) or n for n in (1, 2))')", "Write the code itself"),
         ("import time\nwhile time.time() < 10**10: await work('a')", "Count the tries"),
         ("import heapq", "Use sorted()"),
         ("import requests", "Only the tools reach outside"),

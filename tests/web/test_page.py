@@ -179,7 +179,7 @@ def test_two_edits_of_one_file_are_approved_at_once_and_a_message_denies(program
     page = start([edits, counting("log"), "As you say."])
     say(page, "Fix it")
     button(page, "Approve all 2").click()
-    expect(page.locator(".proposal")).to_contain_text("echo ran")
+    expect(page.locator(".proposal", has_text="echo ran")).to_be_visible()
     assert source.read_text() == "ceil\nmax\n"
     say(page, "Run nothing")
     expect(replies(page)).to_have_text(["As you say."])

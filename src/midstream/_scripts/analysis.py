@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from midstream._scripts.interpreter import ScriptError
 
-_REACH_ANY_NAME = frozenset({"eval", "exec", "locals", "globals", "vars"})
+_REACH_ANY_NAME = frozenset({"locals", "globals", "vars"})
 _RUN_LATER = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp)
 # Where a call that is not awaited may be on its way to an `await`, such as that of a `gather`.
 _PASS_ON = (

@@ -119,6 +119,13 @@ class Rewriter(ast.NodeTransformer):
             )
         return self.generic_visit(node)
 
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        if node.id in ("eval", "exec") and node.id not in self._rebound:  # their text would not be rewritten
+            raise self._refusal(
+                node, f"A script cannot use {node.id}. Write the code itself, or use json.loads."
+            )
+        return node
+
     def visit_Delete(self, node: ast.Delete) -> Any:
         statements = []
         for target in node.targets:
@@ -191,6 +198,7 @@ class Rewriter(ast.NodeTransformer):
                 arguments = [self.visit(owner), ast.Constant(name), self.visit(generator)]
                 return self._call("iterators.add_each", *arguments)
             case ast.Name(name), _:
+                self.visit(function)
                 takes_all = name in _TAKE_ALL and name not in self._rebound
             case ast.Attribute(owner, name), _ if name not in _MENDED_METHODS and not _is_type(owner):
                 takes_all = name in ("join", "Counter")
