@@ -21,17 +21,15 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
-from midstream import Agent, GadgetContext, GadgetError, Store, gadget
+from midstream import Agent, GadgetError, Store, gadget
 from midstream.integrations.ag_ui import AgentApp, Caller
 
 DOLLARS = {7: 250, 8: 40}
 
 
 @gadget(needs_approval=True, idempotent=True)
-def refund(order: int, context: GadgetContext[str]) -> str:
+def refund(order: int) -> str:
     """Refund an order in full."""
-    if context.deps != "staff":  # a run has the deps of whoever resumed it
-        raise GadgetError("Only staff can approve a refund.")
     if order not in DOLLARS:
         raise GadgetError(f"There is no order {order}.")
     with closing(sqlite3.connect("payments.sqlite")) as bank, bank:  # in place of a payment provider
@@ -56,12 +54,12 @@ def authenticate(scope) -> Caller | None:
     headers = Request(scope).headers
     token = headers.get("authorization", "").encode()
     if compare_digest(token, STAFF):
-        return Caller(headers.get("customer", "staff"), deps="staff")
-    return Caller(sha256(token).hexdigest(), deps="customer") if len(token) >= 20 else None
+        return Caller(headers.get("customer", "staff"))
+    return Caller(sha256(token).hexdigest(), can_approve=False) if len(token) >= 20 else None
 
 
 async def waiting(request: Request) -> JSONResponse:
-    if not (caller := authenticate(request.scope)) or caller.deps != "staff":
+    if not (caller := authenticate(request.scope)) or not caller.can_approve:
         return JSONResponse({"error": "Only staff may do this."}, 401)
     chats = await store.conversations(status="paused")
     return JSONResponse([{"id": chat.id, "owner": chat.owner, "title": chat.title} for chat in chats])

@@ -342,6 +342,16 @@ async def test_a_message_for_a_pause_is_kept_and_shown_until_it_is_answered(shop
     assert (shop.read[2:], len(held(events, *messages))) == ([["paid"], "A receipt too."], 5)
 
 
+async def test_a_caller_who_cannot_approve_leaves_the_request_open_and_can_deny_it(shop):
+    url = await shop.serve([call("pay"), "Fine."], authenticate=lambda _: Caller("ann", can_approve=False))
+    (request,) = interrupts(await post(url))
+    for edit in ({}, {"editedArgs": {"amount": 1}}):
+        refused = await post(url, resume=[resolved(request, approved=True, **edit)])
+        assert values(refused, "RUN_ERROR", "code") == ["forbidden"]
+    assert text_of(await post(url, resume=[resolved(request, approved=False)])) == "Fine."
+    assert shop.paid == []
+
+
 async def test_a_message_that_waits_behind_a_pause_can_be_edited(shop):
     url = await shop.serve([call("pay"), "Fine."])
     resume = [cancelled(*interrupts(await post(url)))]

@@ -84,14 +84,14 @@ async def test_either_worker_approves_follows_steers_cancels_and_takes_over(work
 async def staff_approve_a_refund_once(workers):
     a, b = (f"{url}/agent" for url in workers.urls)
     refund = Call("refund", {"order": 7})
-    workers.replies += [Call("billing", {}), refund, refund, "It is on its way."]
+    workers.replies += [Call("billing", {}), refund, "It is on its way."]
     asked = await post(a, user=ANN)
     own = await post(b, user=ANN, resume=[resolved(*interrupts(asked), approved=True)])
-    assert values(own, "TOOL_CALL_RESULT", "content") == ["Only staff can approve a refund."]
+    assert values(own, "RUN_ERROR", "code") == ["forbidden"]
 
     assert await fetch(f"{workers.urls[1]}/waiting", user=ANN) == 401
     (chat,) = await fetch(f"{workers.urls[1]}/waiting", user=STAFF)
-    body = run_input(resume=[resolved(*interrupts(own), approved=True)])
+    body = run_input(resume=[resolved(*interrupts(asked), approved=True)])
 
     async def click(url):
         async with connected("POST", url, body, STAFF, customer=chat["owner"]) as stream:
@@ -102,8 +102,8 @@ async def staff_approve_a_refund_once(workers):
             ["Refunded $250."],
             "It is on its way.",
         )
-    assert (workers.refunds(), len(workers.provider.requests)) == ([(7, 250)], 4)
-    assert "You handle a shop's refunds" in workers.provider.requests[3].text
+    assert (workers.refunds(), len(workers.provider.requests)) == ([(7, 250)], 3)
+    assert "You handle a shop's refunds" in workers.provider.requests[2].text
 
 
 async def the_other_follows_steers_and_cancels(workers):

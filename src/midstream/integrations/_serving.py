@@ -24,10 +24,14 @@ _CLIENT_ADDRESS_HEADERS = (b"-real-ip", b"client-ip", b"-connecting-ip")
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    """Who made a request. Only the same `id` can reach its conversations, and its runs get `deps`."""
+    """Who made a request. Only the same `id` can reach its conversations, and its runs get `deps`.
+
+    Without `can_approve`, they can still deny a call, and answer a question.
+    """
 
     id: str
     deps: Any = None
+    can_approve: bool = True
 
 
 Authenticate: TypeAlias = (

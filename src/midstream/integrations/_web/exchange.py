@@ -7,7 +7,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from midstream import Conversation, ConversationBusy, Hook, LimitExceeded, UsageError
+from midstream import Approve, Conversation, ConversationBusy, Hook, LimitExceeded, UsageError
 from midstream._store.batches import Followed
 from midstream.integrations._serving import Caller, HideExceptions
 from midstream.integrations._web.ask import Ask
@@ -95,6 +95,7 @@ class Exchange:
                 if (move := next_move(ask, log, view, server.rules)) is None:
                     server.check_replay(ask, view)
                     return server.replay_from(ask, log), True
+                self._check_rights(move)
                 if await self._make_way(move) and (position := await self._start(move)):
                     await log.update()
                     return log.run_of(position), False
@@ -104,6 +105,11 @@ class Exchange:
                 pass
             await log.update()
         raise _busy()
+
+    def _check_rights(self, move: Move) -> None:
+        approves = any(answer is True or isinstance(answer, Approve) for answer in move.answers.values())
+        if approves and not self._caller.can_approve:
+            raise _Told("forbidden", "You cannot approve this call. It still waits for someone who can.")
 
     async def _make_way(self, move: Move) -> bool:
         """End a run that its client has left, and take back turns. False if the move must be thought over."""
