@@ -31,6 +31,7 @@ def test_a_whole_turn_is_taken_back_and_put_back_but_the_users_edit_is_asked_abo
     after_one = files(program)
     terminal.reply(">", "Two" + ENTER)
     terminal.see("Second.")
+    terminal.reply(">", "")  # by now the turn is recorded
     (program.folder / "new/c").write_text("made\nmine\n")
     with_mine = files(program)
 

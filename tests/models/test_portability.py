@@ -74,7 +74,7 @@ async def report_twice(wire, protocol, fault):
     broken = [['{"city": "Wr', "ong", FAULTS[fault]]] if fault else []
     script = [call(protocol, "weather", city="Oslo"), *broken, ['{"city": "Os', 'lo", "degrees"', ": 4}"]]
     with Server(script * 2) as server:
-        agent = agent_on(server, wire, protocol, weather, idle_timeout=1 if fault == "stall" else None)
+        agent = agent_on(server, wire, protocol, weather, idle_timeout=3 if fault == "stall" else None)
         run = agent.run("Weather?", output=Report)
         events = [event async for event in run]
         stream = await agent.stream_object(messages=["Weather?"], structured_output=Report)
