@@ -1,5 +1,8 @@
 """Streaming LLM agents whose gadgets start while the model is still talking."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from midstream._agent.agent import Agent
 from midstream._agent.client import ModelCatalog, model_catalog
 from midstream._agent.handlers import (
@@ -72,8 +75,21 @@ from midstream._engine.hooks import Hook
 from midstream._engine.ledger import Budget
 from midstream._engine.state.answers import Approve
 from midstream._gadget import Gadget, GadgetContext, gadget
-from midstream._store.conversation import Conversation
-from midstream._store.store import Store
+
+if TYPE_CHECKING:
+    from midstream._store.conversation import Conversation
+    from midstream._store.store import Store
+else:
+
+    def __getattr__(name: str) -> type:
+        """A program with no store does not import one."""
+        if name not in ("Conversation", "Store"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"midstream._store.{name.lower()}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 AgentBuilder = Agent
 

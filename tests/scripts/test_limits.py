@@ -151,13 +151,13 @@ async def test_a_stop_ends_an_endless_loop(monkeypatch):
     assert "line 2, and then the run stopped" in (await running).gadget_results[0].error
 
 
-def test_a_program_exits_cleanly_and_pays_for_scripts_only_if_it_has_them():
+def test_a_program_exits_cleanly_and_pays_for_scripts_or_a_store_only_if_it_has_them():
     program = """
 import sys
 from midstream import Agent
 from midstream.testing import ScriptedModel
 Agent(ScriptedModel(["Hi"])).run("Go").wait()
-assert not [name for name in sys.modules if "monty" in name or "scripts" in name]
+assert not [name for name in sys.modules if "monty" in name or "scripts" in name or "._store" in name]
 model = ScriptedModel([ScriptedModel.call("RunScript", {"code": "1 / 0"}), "Done."])
 print(Agent(model, scripts=True).run("Go").wait().gadget_results[0].status)
 

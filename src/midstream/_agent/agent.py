@@ -48,11 +48,11 @@ from midstream._engine.toolbox import Toolbox
 from midstream._gadget import Gadget
 from midstream._gadget.gadget import GadgetOptions
 from midstream._gadget.sets import GadgetSet
-from midstream._store.conversation import Conversation
 
 if TYPE_CHECKING:
     from midstream._agent.midstream import Midstream
     from midstream._scripts.gadget import RunScript
+    from midstream._store.conversation import Conversation
 
 T = TypeVar("T", default=Any)
 
@@ -328,7 +328,10 @@ class Agent(Settings):
         answers: Answers | None,
     ) -> Start:
         check_kind("answers", answers, Mapping | None, "a dict from invocation ids to answers")
-        check_kind("conversation", conversation, Conversation | None, "what store.conversation(id) gives")
+        if conversation is not None:
+            from midstream._store.conversation import Conversation
+
+            check_kind("conversation", conversation, Conversation, "what store.conversation(id) gives")
         if history is not None:
             if not (isinstance(history, History) and all(isinstance(m, Message) for m in history.messages)):
                 raise UsageError(

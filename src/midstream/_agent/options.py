@@ -17,11 +17,11 @@ from midstream._engine.calls.requests import Answerer, Approver
 from midstream._engine.hooks import Hook
 from midstream._engine.ledger import Budget
 from midstream._engine.plan import SystemPrompt
-from midstream._store.conversation import Conversation
 
 if TYPE_CHECKING:
     from midstream._agent.agent import Agent
     from midstream._agent.midstream import Midstream
+    from midstream._store.conversation import Conversation
 
 Answers = Mapping[str, Any]
 Schema = dict[str, Any]  # a JSON Schema, or the field shorthand

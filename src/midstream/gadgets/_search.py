@@ -4,6 +4,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from midstream._core.encoding import well_formed
@@ -136,12 +137,10 @@ def _text_of(path: str, named: Callable[[bytes], str | None] | None) -> str:
             data += os.read(descriptor, size - len(data))
     finally:
         os.close(descriptor)
-    # Plain ASCII reads the same in every codec, and asking for one takes six times as long as the search.
-    return (
-        with_line_feeds(data.decode())
-        if data.isascii() and 0 not in data
-        else decode(data, named and named(data))
-    )
+    if not named and 0 not in data:
+        with suppress(UnicodeDecodeError):  # Asking for the codec takes six times as long as the search.
+            return with_line_feeds(data.decode()).removeprefix("\ufeff")
+    return decode(data, named and named(data))
 
 
 def _matches(

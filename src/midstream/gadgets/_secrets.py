@@ -45,6 +45,8 @@ _NAMES = "|".join(
 )
 _BACKUP = r"(~|#|\.(bak|backup|old|orig|save|sw[op]|\d+))?"
 _NAME = re.compile(rf"#?({_NAMES}){_BACKUP}", re.DOTALL)
+# Most of what a search meets. None of the names above is like these, and they are slow to try.
+_SOURCE = re.compile(r"\w+\.(pyi?|[jt]sx?|go|rs|java|kt|swift|cs|[ch](pp)?|md|css|html)")
 _PUBLIC = re.compile(r"(^|[._-])(example|sample|template|tmpl|dist|schema)s?(?!\.(com|org|net)\b)([._-]|$)")
 # Folders and files that hold logins. They are found in the home folder, and count wherever they are.
 _PLACES = (
@@ -102,7 +104,7 @@ def is_secret_file(path: str, root: str) -> bool:
     """By this absolute path alone, and for a few names by the file's start. Links are not followed."""
     folder, _, name = path.replace(os.sep, "/").lower().rpartition("/")
     is_dependency, holds_logins, holds_secrets = _kind_of_folder(folder, root)
-    if is_dependency or name.endswith(".pub"):
+    if is_dependency or name.endswith(".pub") or (not holds_logins and _SOURCE.fullmatch(name)):
         return False
     if _PUBLIC.search(name):
         return _holds_a_key(path)
