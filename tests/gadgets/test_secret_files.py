@@ -46,6 +46,8 @@ def test_some_files_are_known_by_what_they_hold(workspace, root):
     make(root, ".git/config", "pip.conf", text=f"url = https://me:{SECRET}@example.com/a.git\n")
     names = ["ca.pem", "deploy", "server.crt", "sample.pem", "project-1.json", ".git/config", "pip.conf"]
     assert [name for name in names if not workspace.withholds(name)] == ["ca.pem"]
+    make(root, "example_account.py", text='{"private_key": "-----BEGIN PRIVATE KEY-----"}')
+    assert workspace.withholds("example_account.py")
 
 
 def test_which_variables_are_secret():

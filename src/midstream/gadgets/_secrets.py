@@ -104,10 +104,12 @@ def is_secret_file(path: str, root: str) -> bool:
     """By this absolute path alone, and for a few names by the file's start. Links are not followed."""
     folder, _, name = path.replace(os.sep, "/").lower().rpartition("/")
     is_dependency, holds_logins, holds_secrets = _kind_of_folder(folder, root)
-    if is_dependency or name.endswith(".pub") or (not holds_logins and _SOURCE.fullmatch(name)):
+    if is_dependency or name.endswith(".pub"):
         return False
     if _PUBLIC.search(name):
         return _holds_a_key(path)
+    if not holds_logins and _SOURCE.fullmatch(name):
+        return False
     if name.endswith(".pem"):  # Most are certificates, which are public.
         return not re.search(rb"BEGIN (CERTIFICATE|PUBLIC KEY)", head := _head(path)) or b"PRIVATE" in head
     if _NAME.fullmatch(name) or (holds_secrets and _DATA_FILE.fullmatch(name)):
