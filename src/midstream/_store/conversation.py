@@ -92,7 +92,7 @@ class Conversation:
 
         def post(session: Session) -> int:
             head = tables.head(session, self._name, lock=True)
-            if not head or head.status in ("new", "idle") or (head.is_held and not head.takes_messages):
+            if not (head and head.can_be_steered):
                 raise UsageError(
                     f"The conversation {self.id!r} has no run, so the message was not sent. "
                     "Give it as the prompt of a new one."

@@ -43,6 +43,11 @@ class Head(NamedTuple):
     def status(self) -> Status:
         return "running" if self.is_held else self.resting
 
+    @property
+    def can_be_steered(self) -> bool:
+        """Whether it has a run that would read a message sent now."""
+        return self.takes_messages if self.is_held else self.resting in ("paused", "unfinished")
+
 
 class Post(NamedTuple):
     number: int

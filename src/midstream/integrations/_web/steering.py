@@ -27,7 +27,7 @@ async def steer(reader: Reader, chat: Conversation, turn: UserTurn) -> None:
             raise Refusal(400, str(error)) from None
         if len(waiting) >= MOST_MESSAGES_WAITING:
             raise Refusal(429, f"{MOST_MESSAGES_WAITING} messages are waiting for this run. Send it later.")
-        if not (head and _has_run(head)):
+        if not (head and head.can_be_steered):
             raise Refusal(409, "That conversation has no run. Send the message in an ordinary request.")
         if await chat._site.database.write(partial(_post, seen=head, message=message)):
             chat._site.watchers.nudge(head.key, holder=True)
@@ -37,11 +37,7 @@ async def steer(reader: Reader, chat: Conversation, turn: UserTurn) -> None:
 def _post(session: Session, seen: tables.Head, message: Message) -> bool:
     """False, with nothing posted, if another post or the run's end came first."""
     head = tables.head(session, tables.Name(seen.owner, seen.id), lock=True)
-    if not (head and _has_run(head) and (head.key, head.posts) == (seen.key, seen.posts)):
+    if not (head and head.can_be_steered and (head.key, head.posts) == (seen.key, seen.posts)):
         return False
     tables.post(session, head, encode(plain(message, "log")))
     return True
-
-
-def _has_run(head: tables.Head) -> bool:
-    return head.takes_messages if head.is_held else head.status in ("paused", "unfinished")
